@@ -1,0 +1,1 @@
+"""The command. Private: import from `etude`."""

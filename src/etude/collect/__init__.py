@@ -1,0 +1,1 @@
+"""Playing episodes. Private: import from `etude`."""

@@ -1,0 +1,1 @@
+"""The nouns, free of torch. Private: import from `etude`."""

@@ -1,0 +1,95 @@
+"""The record of play, which every method reads."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from etude.core.env import Observation, Step
+from etude.core.policy import ACTOR, Message, Reply
+from etude.core.task import Task
+
+Origin = Literal["sampled", "demonstrated", "edited"]
+Ending = Literal[
+    "done",
+    "truncated",
+    "max_turns",
+    "max_calls",
+    "context",
+    "agent_stopped",
+    "timeout",
+    "env_error",
+    "agent_error",
+    "policy_error",
+]
+FAULTS: frozenset[Ending] = frozenset({"timeout", "env_error", "agent_error", "policy_error"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """One policy call, with the messages that the model really saw.
+
+    `parent` is the index of the earlier turn whose messages this one shares most. `reward` is what the
+    environment paid between this call and the next.
+    """
+
+    messages: tuple[Message, ...]
+    reply: Reply
+    reward: float = 0.0
+    state: str = ""
+    choices: tuple[str, ...] | None = None
+    role: str = ACTOR
+    parent: int | None = None
+    origin: Origin = "sampled"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    """One attempt at a task. Episodes with the same `group` started from the same state.
+
+    `start` and `steps` are the environment's side of the story: its first observation, then each action
+    with its result. `reward` is the weighted sum of `reward_parts`. A fork has a `branch` path, and its
+    first `shared_turns` turns are those of the episode that it left.
+    """
+
+    task: Task
+    turns: tuple[Turn, ...] = ()
+    reward: float = 0.0
+    reward_parts: Mapping[str, float] = field(default_factory=dict)
+    success: bool = False
+    ending: Ending = "done"
+    error: str | None = None
+    group: int = 0
+    sample: int = 0
+    seed: int = 0
+    branch: tuple[int, ...] = ()
+    shared_turns: int = 0
+    start: Observation | None = None
+    steps: tuple[tuple[str, Step], ...] = ()
+
+    @property
+    def failed(self) -> bool:
+        """A fault ended it, so its reward means nothing and enters no loss or baseline."""
+        return self.ending in FAULTS
+
+
+Group = list[Episode]
+
+
+def scored_groups(episodes: Iterable[Episode]) -> list[Group]:
+    """The episodes that did not fail, by group, in order of first appearance."""
+    groups: dict[int, Group] = {}
+    for episode in episodes:
+        if not episode.failed:
+            groups.setdefault(episode.group, []).append(episode)
+    return list(groups.values())
+
+
+def all_equal(values: Iterable[float]) -> bool:
+    """Equal but for rounding, as when the same rewards were summed in another order."""
+    ordered = sorted(values)
+    return not ordered or math.isclose(ordered[0], ordered[-1], rel_tol=1e-12, abs_tol=1e-12)
+
+
+def tied(group: Group) -> bool:
+    return all_equal(episode.reward for episode in group)

@@ -1,0 +1,96 @@
+"""Policies as agents call them, and samplers as the collector drives them."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Protocol
+
+from etude.core.env import EnvHandle
+from etude.core.errors import EtudeError
+
+Message = Mapping[str, Any]
+Stop = Literal["end", "stop", "length", "context"]
+ACTOR = "actor"
+REFERENCE = "reference"
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Exactly what a model read and wrote. Training uses these ids and never the text.
+
+    `logprobs` and `allowed` have an entry for each reply id. `allowed` holds the ids that the constraint
+    left open there, and is None for free text. `version` counts the updates behind the weights.
+    """
+
+    prompt_ids: tuple[int, ...]
+    reply_ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    allowed: tuple[tuple[int, ...], ...] | None = None
+    temperature: float = 1.0
+    version: int = 0
+
+    @cached_property
+    def decisions(self) -> tuple[int, ...]:
+        """Reply positions where the model had a choice. Forced tokens enter no loss or denominator."""
+        if self.allowed is None:
+            return tuple(range(len(self.reply_ids)))
+        return tuple(i for i, ids in enumerate(self.allowed) if len(ids) > 1)
+
+    @cached_property
+    def decision_logprobs(self) -> tuple[float, ...]:
+        return tuple(self.logprobs[i] for i in self.decisions)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`stop` is `end` (complete), `stop` (a stop string), `length` (the reply cap) or `context` (full)."""
+
+    text: str
+    stop: Stop = "end"
+    tokens: Tokens | None = None
+
+
+class Policy(Protocol):
+    """Call it with chat messages. With `choices`, the reply's text is one of them."""
+
+    async def __call__(
+        self,
+        messages: Sequence[Message],
+        *,
+        choices: Sequence[str] | None = None,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Reply: ...
+
+
+Agent = Callable[[EnvHandle, Policy], Awaitable[object]]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One policy call with everything that decides its reply. Temperature 0 is greedy."""
+
+    messages: tuple[Message, ...]
+    seed: int
+    choices: tuple[str, ...] | None = None
+    max_tokens: int = 64
+    stop: tuple[str, ...] = ()
+    temperature: float = 1.0
+    role: str = ACTOR
+
+
+class ContextFull(EtudeError):
+    """The prompt leaves no room for a reply. It is never trimmed."""
+
+
+Answer = tuple[Request, Reply | EtudeError]
+
+
+class Sampler(Protocol):
+    """Turns requests into replies in batches. A request that cannot be served is answered with an error."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def advance(self, requests: Sequence[Request]) -> list[Answer]:
+        """Take on `requests`, do one round of work, and return what finished."""

@@ -1,0 +1,57 @@
+"""The base of every block of settings, and its error messages."""
+
+import tomllib
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from etude.core.errors import UsageError, suggest
+
+
+class Typed(str):
+    """A value as typed on the command line. The field that receives it decides whether it is text."""
+
+
+def _literal(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _literal(item) for key, item in value.items()}
+    if not isinstance(value, Typed):
+        return value
+    try:
+        # Python users write False, and as text it would count as true.
+        parsed = tomllib.loads(f"v = {value.lower() if value in ('True', 'False') else value}")["v"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return str(value)
+    return parsed if isinstance(parsed, bool | int | float | str | list | dict) else str(value)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], section: str = "") -> Self:
+        """Validate `values`, or raise a `UsageError` that names each bad key as the user writes it."""
+        prefix = f"{section}." if section else ""
+        text = {name for name, field in cls.model_fields.items() if field.annotation in (str, str | None)}
+        given = {
+            key: str(value) if key in text and isinstance(value, Typed) else _literal(value)
+            for key, value in values.items()
+        }
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            problems: dict[str, str] = {}
+            for problem in error.errors():
+                key = str(problem["loc"][0]) if problem["loc"] else ""
+                reason = problem["msg"].removeprefix("Value error, ")
+                if problem["type"] == "extra_forbidden":
+                    message = f"Unknown setting '{prefix}{key}'. {suggest(key, cls.model_fields)}"
+                elif problem["type"] == "missing":
+                    message = f"The setting '{prefix}{key}' is required."
+                elif key:
+                    message = f"Bad value {problem['input']!r} for '{prefix}{key}': {reason}."
+                else:
+                    message = f"Bad settings for '{section}': {reason}."
+                problems.setdefault(key, message)
+            raise UsageError("\n".join(problems.values())) from None

@@ -1,0 +1,21 @@
+"""Checks on text that arrives from environments and agents."""
+
+from collections.abc import Iterable
+
+
+def clean_text(text: object, what: str) -> str:
+    """`text` with lone surrogates replaced, since neither tokenizers nor Parquet can hold them."""
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a string, not {type(text).__name__}")
+    return text if text.isascii() else text.encode("utf-8", "replace").decode()
+
+
+def clean_choices(choices: Iterable[str] | None) -> tuple[str, ...] | None:
+    """The distinct choices in order. None, like an empty list, means free text."""
+    if choices is None:
+        return None
+    if isinstance(choices, str):
+        raise TypeError("choices must be a list of strings, not one string")
+    # A set's order changes from process to process, which would make runs unrepeatable.
+    ordered = sorted(choices) if isinstance(choices, set | frozenset) else choices
+    return tuple(dict.fromkeys(clean_text(choice, "a choice") for choice in ordered)) or None

@@ -1,0 +1,99 @@
+"""What a method hands to the learner."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from etude.core.policy import Tokens
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Unit = Literal["token", "turn", "episode", "pair"]
+
+
+@dataclass(frozen=True)
+class Role:
+    """Something with weights. Each role starts as the starting model, and an untrained one stays so."""
+
+    name: str
+    trained: bool = True
+    learning_rate: float | None = None
+    max_grad_norm: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """A turn, ready for a loss.
+
+    `weight` multiplies the loss of each of its tokens and already holds the whole update's denominator,
+    so the loss is a plain sum however the examples are packed. `episode` and `pair` name the units that
+    it belongs to. The log-probability lists have one entry for each decision.
+    """
+
+    tokens: Tokens
+    advantage: float = 0.0
+    entropy_bonus: float = 0.0
+    weight: float = 1.0
+    episode: int = 0
+    pair: int = 0
+    old_logprobs: Sequence[float] | None = None
+    reference_logprobs: Sequence[float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenBatch:
+    """Whole units of a loss as flat fp32 tensors with one entry for each decision. There is no padding.
+
+    `unit` numbers the units from 0. `entropy` is zero unless some example has a bonus, and
+    `reference_logprob` is None unless every example has one.
+    """
+
+    logprob: Tensor
+    entropy: Tensor
+    old_logprob: Tensor
+    reference_logprob: Tensor | None
+    advantage: Tensor
+    entropy_bonus: Tensor
+    weight: Tensor
+    unit: Tensor
+
+
+class Loss(Protocol):
+    @property
+    def unit(self) -> Unit:
+        """The least that the loss must see at once."""
+
+    def acts_on(self, example: Example) -> bool:
+        """False when every term on this example is zero."""
+
+    def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The sum over the batch's units, and named per-token figures to average for the metrics."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimiser step for one role."""
+
+    role: str
+    examples: Sequence[Example]
+    loss: Loss
+
+
+def unit_keys(examples: Sequence[Example], unit: Unit) -> list[int]:
+    """Examples with equal keys must reach the loss together."""
+    if unit == "episode":
+        return [example.episode for example in examples]
+    if unit == "pair":
+        return [example.pair for example in examples]
+    return list(range(len(examples)))
+
+
+def active(examples: Sequence[Example], loss: Loss) -> list[Example]:
+    """The examples that need computing: those in a unit on which the loss acts."""
+    examples = [example for example in examples if example.tokens.decisions]
+    keys = unit_keys(examples, loss.unit)
+    live = {key for key, example in zip(keys, examples, strict=True) if loss.acts_on(example)}
+    return [example for key, example in zip(keys, examples, strict=True) if key in live]

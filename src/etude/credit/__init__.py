@@ -1,0 +1,1 @@
+"""Rules that turn rewards into advantages. Private: import from `etude`."""

@@ -1,0 +1,1 @@
+"""Readers and writers of task and episode files. Private: import from `etude`."""

@@ -1,0 +1,101 @@
+"""Messages to token ids and back.
+
+Each prompt is rendered and tokenised afresh, so a template may rewrite earlier turns as it likes. Only
+the template can write control tokens: the same characters inside a message stay text.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from etude.core.errors import RunError, UsageError, describe
+from etude.core.policy import Message
+from etude.engine.choices import ChoiceTrie
+
+FALLBACK_TEMPLATE = (
+    "{% for m in messages %}{{ m['role'] | capitalize }}:\n{{ m['content'] }}"
+    "{% if m['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+# Unicode reserves these two noncharacters for a program's internal use.
+_HIDDEN = re.compile("\ufdd0(\\d+)\ufdd1")
+
+
+class Chat:
+    """`end_id` closes a turn in the template, and any of `stop_ids` ends a reply."""
+
+    def __init__(self, tokenizer: Any, template_args: Mapping[str, Any], eos_ids: Sequence[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = FALLBACK_TEMPLATE
+        self._template_args = dict(template_args)
+        added = tokenizer.added_tokens_decoder
+        self._control = {token.content: index for index, token in added.items() if token.special}
+        longest_first = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True))) or "(?!)"
+        self._control_pattern = re.compile(f"({longest_first})")
+        self._to_hide = re.compile(f"{longest_first}|\ufdd0")
+        self.end_id = self._find_end_of_turn()
+        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *eos_ids} - {None})
+        self._prompt = lru_cache(maxsize=1024)(self._encode_prompt)
+        self.trie = lru_cache(maxsize=1024)(self._build_trie)
+
+    def prompt(self, messages: Sequence[Message]) -> tuple[int, ...]:
+        try:
+            return self._prompt(json.dumps(messages))
+        except Exception as error:
+            raise RunError(f"the chat template refused the messages: {describe(error)}") from error
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        return self.tokenizer.apply_chat_template(
+            list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **self._template_args
+        )
+
+    def _encode_text(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def _encode_prompt(self, messages_json: str) -> tuple[int, ...]:
+        hidden: list[str] = []
+
+        def stand_in(match: re.Match[str]) -> str:
+            hidden.append(match[0])
+            return f"\ufdd0{len(hidden) - 1}\ufdd1"
+
+        def hide(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: hide(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [hide(item) for item in value]
+            return self._to_hide.sub(stand_in, value) if isinstance(value, str) else value
+
+        text = self._render(hide(json.loads(messages_json)), add_generation_prompt=True)
+        if not hidden:
+            return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        ids: list[int] = []
+        for piece in self._control_pattern.split(text):
+            if piece in self._control:
+                ids.append(self._control[piece])
+            else:
+                ids += self._encode_text(_HIDDEN.sub(lambda match: hidden[int(match[1])], piece))
+        return tuple(ids)
+
+    def _build_trie(self, choices: tuple[str, ...]) -> ChoiceTrie:
+        return ChoiceTrie([(choice, tuple(self._encode_text(choice))) for choice in choices], self.end_id)
+
+    def _find_end_of_turn(self) -> int:
+        """The control token that follows a reply. It often differs from the tokenizer's end of text."""
+        mark = "REPLY-ENDS-HERE"
+        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": mark}]
+        try:
+            after = self._render(exchange, add_generation_prompt=False).rpartition(mark)[2]
+        except Exception as error:
+            raise UsageError(f"The model's chat template does not render: {describe(error)}") from error
+        if match := self._control_pattern.match(after.lstrip()):
+            return self._control[match[0]]
+        if self.tokenizer.eos_token_id is None:
+            raise UsageError("The model has no token that ends a turn, in its template or its tokenizer.")
+        return self.tokenizer.eos_token_id

@@ -1,0 +1,66 @@
+"""Chooses the device and the precision."""
+
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from etude.core.errors import UsageError
+from etude.engine.settings import HardwareSettings
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+    cache_bytes: int
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def describe(self) -> dict[str, Any]:
+        if self.device.type == "cuda":
+            name = torch.cuda.get_device_name(self.device)
+        else:
+            name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+        return {
+            "device": str(self.device),
+            "name": name,
+            "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32",
+            "threads": torch.get_num_threads(),
+        }
+
+
+def choose_hardware(settings: HardwareSettings) -> Hardware:
+    device = _device(settings.device)
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    bf16 = _has_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
+    if settings.cache_gb:
+        cache_bytes = int(settings.cache_gb * 2**30)
+    elif device.type == "cuda":
+        cache_bytes = torch.cuda.get_device_properties(device).total_memory // 6
+    else:
+        cache_bytes = 2**30
+    return Hardware(device, torch.bfloat16 if bf16 else torch.float32, cache_bytes)
+
+
+def _device(name: str) -> torch.device:
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if name == "auto":
+        return torch.device(next(kind for kind, count in counts.items() if count))
+    device = torch.device(name)
+    if (device.index or 0) >= counts[device.type]:
+        raise UsageError(f"hardware.device is {name}, but PyTorch finds no such device here.")
+    return device
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """Only with instructions for it: emulated bf16 is several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    return False

@@ -1,0 +1,63 @@
+"""Loads a model and its tokenizer through Transformers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
+
+from etude.core.errors import UsageError
+from etude.engine.chat import Chat
+from etude.engine.settings import ModelSettings
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
+def load_model(settings: ModelSettings, dtype: torch.dtype) -> tuple[Any, Chat]:
+    """The causal language model, on the CPU with dropout off, and its chat format."""
+    try:
+        config = AutoConfig.from_pretrained(settings.name)
+        tokenizer = AutoTokenizer.from_pretrained(settings.name)
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        # PyTorch's fused attention cannot cap scores.
+        options = {"attn_implementation": "eager"} if capped else {}
+        with no_progress_bars():
+            model = AutoModelForCausalLM.from_pretrained(settings.name, dtype=dtype, **options)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UsageError(f"Could not load the model {settings.name!r}: {reason}") from error
+    eos = model.generation_config.eos_token_id
+    eos_ids = [] if eos is None else [eos] if isinstance(eos, int) else eos
+    return model.eval(), Chat(tokenizer, settings.template_args, eos_ids)
+
+
+def context_limit(model: Any, settings: ModelSettings) -> int:
+    """The most tokens that a prompt and its reply may hold together."""
+    config = model.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length the longest row changes every other row's position encoding.
+        limit = rope.get("original_max_position_embeddings", limit)
+    if settings.max_context and limit and settings.max_context > limit:
+        raise UsageError(f"model.max_context is {settings.max_context}, but the model takes {limit} tokens.")
+    return settings.max_context or limit or 32768
+
+
+def decoder_layers(model: Any) -> torch.nn.ModuleList:
+    """The stack of blocks: the list of modules that holds the most weights."""
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    if not lists:
+        raise UsageError(f"{type(model).__name__} has no stack of layers that Etude can find.")
+    return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))

@@ -1,0 +1,143 @@
+"""Continuous batching: each round adds one token to every running reply, and finished replies leave."""
+
+import random
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from etude.core.errors import EtudeError
+from etude.core.policy import Answer, ContextFull, Reply, Request, Stop, Tokens
+from etude.core.sequences import common_prefix
+from etude.engine.choices import ChoiceTrie
+from etude.engine.distribution import Allowed, draw
+from etude.engine.engine import Engine
+
+MAX_RUNNING = 256
+
+
+@dataclass(eq=False)
+class _Row:
+    """A reply in progress. It may grow to `room` tokens, and is charged `cost` tokens of the cache."""
+
+    request: Request
+    prompt: tuple[int, ...]
+    trie: ChoiceTrie | None
+    room: int
+    rng: random.Random
+    cost: int = 0
+    ids: tuple[int, ...] = ()
+    logprobs: list[float] = field(default_factory=list)
+
+    def allowed(self) -> Allowed:
+        return self.trie.allowed.get(self.ids) if self.trie else None
+
+    def add(self, token: int, logprob: float) -> None:
+        self.ids += (token,)
+        self.logprobs.append(logprob)
+
+    def add_forced(self) -> None:
+        while (only := self.allowed()) and len(only) == 1:
+            self.add(only[0], 0.0)
+
+
+class LocalSampler:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._waiting: deque[_Row] = deque()
+        self._running: list[_Row] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def advance(self, requests: Sequence[Request]) -> list[Answer]:
+        answers: list[Answer] = []
+        rows = []
+        for request in requests:
+            try:
+                row = self._open(request)
+            except EtudeError as error:
+                answers.append((request, error))
+                continue
+            if reply := self._finished(row):
+                answers.append((request, reply))
+            else:
+                rows.append(row)
+        self._waiting.extend(sorted(rows, key=lambda row: (row.request.role, row.prompt)))
+        self._admit()
+        if self._running:
+            self._decode()
+            replies = [(row, self._finished(row)) for row in self._running]
+            self._running = [row for row, reply in replies if reply is None]
+            answers += [(row.request, reply) for row, reply in replies if reply]
+        return answers
+
+    def _open(self, request: Request) -> _Row:
+        chat, limit = self._engine.chat, self._engine.context_limit
+        prompt = chat.prompt(request.messages)
+        trie = chat.trie(request.choices) if request.choices else None
+        if len(prompt) + (trie.longest if trie else 1) > limit:
+            raise ContextFull(f"a prompt of {len(prompt)} tokens leaves no room for a reply in a context of {limit}")
+        room = trie.longest if trie else min(request.max_tokens, limit - len(prompt))
+        row = _Row(request, prompt, trie, room, random.Random(request.seed))
+        row.add_forced()
+        return row
+
+    def _admit(self) -> None:
+        """Start waiting replies of one role while the cache can hold them to their ends."""
+        used = sum(row.cost for row in self._running)
+        while self._waiting and len(self._running) < MAX_RUNNING:
+            row = self._waiting[0]
+            row.cost = len(row.prompt) + row.room
+            if self._running:
+                last = self._running[-1]
+                row.cost -= common_prefix(last.prompt, row.prompt)
+                if last.request.role != row.request.role or used + row.cost > self._engine.path.capacity:
+                    break
+            used += row.cost
+            self._running.append(self._waiting.popleft())
+
+    @torch.no_grad()
+    def _decode(self) -> None:
+        engine, rows = self._engine, self._running
+        role = rows[0].request.role
+        with engine.roles.use(role) as model:
+            contexts = [row.prompt + row.ids for row in rows]
+            growing = any(row.trie is None for row in rows)
+            states = engine.path.extend(model, contexts, (role, engine.versions[role]), growing)
+            drawn = draw(
+                partial(engine.path.logits, model),
+                states,
+                [row.allowed() for row in rows],
+                [row.request.temperature for row in rows],
+                [row.rng.random() for row in rows],
+            )
+        for row, (token, logprob) in zip(rows, drawn, strict=True):
+            row.add(token, logprob)
+            row.add_forced()
+
+    def _finished(self, row: _Row) -> Reply | None:
+        ending = self._ending(row)
+        if ending is None:
+            return None
+        allowed = tuple(row.trie.allowed[row.ids[:n]] for n in range(len(row.ids))) if row.trie else None
+        version = self._engine.versions[row.request.role]
+        tokens = Tokens(row.prompt, row.ids, tuple(row.logprobs), allowed, row.request.temperature, version)
+        return Reply(*ending, tokens)
+
+    def _ending(self, row: _Row) -> tuple[str, Stop] | None:
+        if row.trie:
+            return (row.trie.complete[row.ids], "end") if row.ids in row.trie.complete else None
+        chat = self._engine.chat
+        if row.ids and row.ids[-1] in chat.stop_ids:
+            return chat.decode(row.ids[:-1]), "end"
+        if row.request.stop:
+            text = chat.decode(row.ids)
+            if found := [text.index(stop) for stop in row.request.stop if stop in text]:
+                return text[: min(found)], "stop"
+        if len(row.ids) == row.room:
+            return chat.decode(row.ids), "length" if row.room == row.request.max_tokens else "context"
+        return None

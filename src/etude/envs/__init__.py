@@ -1,0 +1,1 @@
+"""Environments, and the places where they run. Private: import from `etude`."""
