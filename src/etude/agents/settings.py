@@ -1,0 +1,12 @@
+"""The `agent` section of a recipe."""
+
+from pydantic import PositiveFloat, PositiveInt
+
+from etude.core.component import Component
+
+AGENTS = {"history": "etude.agents.history:history", "window": "etude.agents.history:window"}
+
+
+class AgentSettings(Component):
+    max_tokens: PositiveInt = 64
+    temperature: PositiveFloat = 1.0

@@ -1,0 +1,97 @@
+"""A batch of episodes on the event loop, and the policy calls that they have waiting."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from etude.collect.play import Play
+from etude.collect.rollout import Rollout, Setup
+from etude.core.episode import Episode
+from etude.core.errors import EtudeError
+from etude.core.policy import Answer, Reply, Request
+
+POLL_SECONDS = 0.1
+# Enough turns of the loop for an agent's parallel calls to arrive together.
+SETTLE_ROUNDS = 8
+
+
+class Batch:
+    """In lockstep, calls are released only once every running episode has one waiting, and in the order of
+    the plays. What the model sees together then does not depend on timing.
+
+    Only `episodes` and `last_progress` may be read from outside the loop.
+    """
+
+    def __init__(self, plays: Sequence[Play], setup: Setup, lockstep: bool) -> None:
+        self.episodes: dict[int, Episode] = {}
+        self.last_progress = time.monotonic()
+        self._setup, self._lockstep = setup, lockstep
+        self._queue = iter(enumerate(plays))
+        self._width = min(len(plays), setup.env.workers or setup.env.concurrency, setup.env.concurrency)
+        self._lanes: list[asyncio.Task[None]] = []
+        self._running: set[int] = set()
+        self._new: list[tuple[int, Request]] = []
+        self._futures: dict[Request, asyncio.Future[Reply | EtudeError]] = {}
+        self._changed = asyncio.Event()
+
+    async def start(self) -> None:
+        self._lanes = [asyncio.create_task(self._lane()) for _ in range(self._width)]
+
+    async def cancel(self) -> None:
+        """Stop the episodes that still run, and wait for their environments to close."""
+        for lane in self._lanes:
+            lane.cancel()
+        await asyncio.gather(*self._lanes, return_exceptions=True)
+
+    async def exchange(self, answers: Sequence[Answer], wait: bool) -> list[Request] | None:
+        """Deliver answers and return the next calls, if any are ready soon. None when the batch is over."""
+        for request, answer in answers:
+            future = self._futures.pop(request)
+            if not future.done():
+                future.set_result(answer)
+        await self._settle()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                while wait and not self._ready():
+                    self._changed.clear()
+                    await self._changed.wait()
+                    await self._settle()
+        # Asking for the results raises a lane's error at once.
+        if len([lane.result() for lane in self._lanes if lane.done()]) == len(self._lanes):
+            return None
+        if not self._ready():
+            return []
+        released, self._new = sorted(self._new, key=lambda call: call[0]), []
+        return [request for _, request in released]
+
+    def _ready(self) -> bool:
+        waiting = {index for index, _ in self._new}
+        return self._running <= waiting or (bool(waiting) and not self._lockstep)
+
+    async def _settle(self) -> None:
+        for _ in range(SETTLE_ROUNDS):
+            await asyncio.sleep(0)
+
+    async def _lane(self) -> None:
+        for index, play in self._queue:
+            self._running.add(index)
+            try:
+                self.episodes[index] = await Rollout(play, self._setup, partial(self._ask, index)).run()
+            finally:
+                self._running.discard(index)
+                self._note_progress()
+
+    async def _ask(self, index: int, request: Request) -> Reply:
+        future = self._futures[request] = asyncio.get_running_loop().create_future()
+        self._new.append((index, request))
+        self._note_progress()
+        answer = await future
+        if isinstance(answer, EtudeError):
+            raise answer
+        return answer
+
+    def _note_progress(self) -> None:
+        self.last_progress = time.monotonic()
+        self._changed.set()

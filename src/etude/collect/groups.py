@@ -1,0 +1,44 @@
+"""Collectors of groups: several episodes from the same start."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from etude.collect.play import Play
+from etude.core.episode import Episode, scored_groups, tied
+from etude.core.seeds import derive
+from etude.core.task import Task
+
+
+class Arena(Protocol):
+    """What a collector may do during a step. `seed` is the step's own."""
+
+    @property
+    def seed(self) -> int: ...
+
+    def draw(self, count: int) -> list[tuple[int, Task]]:
+        """The next training tasks, each with its place in the run's order of tasks."""
+
+    def play(self, plays: Sequence[Play]) -> list[Episode]: ...
+
+
+def play_groups(arena: Arena, tasks: int, size: int) -> list[Episode]:
+    """A task that is drawn twice makes two groups, with different sampling seeds."""
+    return arena.play(
+        [
+            Play(task, derive(arena.seed, place, task.id, sample), place, sample)
+            for place, task in arena.draw(tasks)
+            for sample in range(size)
+        ]
+    )
+
+
+def play_until_untied(arena: Arena, tasks: int, size: int, tries: int) -> list[Episode]:
+    """Play new tasks in place of tied groups until `tasks` groups are untied. Returns all that was played."""
+    episodes: list[Episode] = []
+    missing = tasks
+    for _ in range(tries):
+        episodes += play_groups(arena, missing, size)
+        missing = tasks - sum(not tied(group) for group in scored_groups(episodes))
+        if not missing or all(episode.failed for episode in episodes):
+            break
+    return episodes

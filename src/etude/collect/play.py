@@ -1,0 +1,32 @@
+"""An order for one episode: from the start, or as a fork of another."""
+
+from dataclasses import dataclass
+
+from etude.core.episode import Episode
+from etude.core.errors import RunError
+from etude.core.task import Task
+
+
+@dataclass(frozen=True)
+class Play:
+    """`seed` is for sampling. A fork replays the first `at` turns of `parent` and goes on from there."""
+
+    task: Task
+    seed: int
+    group: int = 0
+    sample: int = 0
+    branch: tuple[int, ...] = ()
+    parent: Episode | None = None
+    at: int = 0
+
+
+class Divergence(RunError):
+    """A replay went differently, so the agent or the environment is not deterministic."""
+
+
+def fork(episode: Episode, at: int, branch: int) -> Play:
+    """Sample turn `at` of `episode` anew. Forks with different `branch` numbers get different seeds."""
+    if not 0 <= at < len(episode.turns):
+        raise ValueError(f"cannot fork at turn {at} of an episode with {len(episode.turns)} turns")
+    path = (*episode.branch, at, branch)
+    return Play(episode.task, episode.seed, episode.group, episode.sample, path, episode, at)

@@ -1,0 +1,55 @@
+"""Settings for a class or function of the user's: the common ones, and its own keyword arguments."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import PydanticUserError, TypeAdapter, create_model
+
+from etude.core.errors import UsageError
+from etude.core.settings import Settings
+
+
+class Component(Settings):
+    """`name` says what to load. `target` is the loaded object, whose parameters became further fields."""
+
+    target: ClassVar[Callable[..., Any]]
+    _parameters: ClassVar[tuple[str, ...]] = ()
+
+    name: str
+
+    @classmethod
+    def around(cls, target: Callable[..., Any], values: Mapping[str, Any], section: str, skip: int = 0) -> Self:
+        """Validate `values` against the signature of `target`, whose first `skip` parameters Etude fills."""
+        named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+        parameters = [p for p in list(inspect.signature(target).parameters.values())[skip:] if p.kind in named]
+        parameters = [p for p in parameters if not p.name.startswith("_") and p.name != "name"]
+        fields: dict[str, Any] = {}
+        defaults = {}
+        for parameter in parameters:
+            default = ... if parameter.default is parameter.empty else parameter.default
+            if parameter.name in cls.model_fields:
+                defaults.update({} if default in (..., None) else {parameter.name: default})
+            elif hasattr(cls, parameter.name):
+                raise UsageError(f"The {section} cannot have a parameter named {parameter.name!r}: rename it.")
+            else:
+                fields[parameter.name] = (_annotation(target, parameter), default)
+        model = create_model(cls.__name__, __base__=cls, **fields)
+        model.target = staticmethod(target)
+        model._parameters = tuple(parameter.name for parameter in parameters)
+        return model.parse({**defaults, **values}, section)
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._parameters}
+
+
+def _annotation(target: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    """The declared type if pydantic can check it. Failing that, a text default means text."""
+    function = inspect.getattr_static(target, "__init__") if isinstance(target, type) else target
+    try:
+        hint = typing.get_type_hints(function, include_extras=True)[parameter.name]
+        TypeAdapter(hint)
+    except (KeyError, NameError, TypeError, PydanticUserError):
+        return str if isinstance(parameter.default, str) else Any
+    return hint

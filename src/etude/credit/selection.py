@@ -1,0 +1,29 @@
+"""Which groups to learn from, and in which to explore."""
+
+import statistics
+from collections.abc import Sequence
+
+from etude.core.episode import Group, Turn, tied
+
+# Free text this uncertain, in nats a token, is varied enough. More would only wear down its language.
+MAX_TEXT_ENTROPY = 1.0
+
+
+def most_varied(groups: Sequence[Group], share: float) -> list[Group]:
+    """The given share of the groups with the widest spread of raw reward, and at least one."""
+    ranked = sorted(groups, key=lambda group: -statistics.pstdev(episode.reward for episode in group))
+    return ranked[: max(1, int(share * len(groups) + 1e-9))]
+
+
+def entropy(turns: Sequence[Turn]) -> float | None:
+    """The mean surprise of the sampled tokens, an unbiased estimate of entropy that costs nothing."""
+    values = [p for turn in turns if turn.reply.tokens for p in turn.reply.tokens.decision_logprobs]
+    return -statistics.fmean(values) if values else None
+
+
+def stuck_turns(group: Group) -> list[list[bool]]:
+    """Where only exploring can help: in a group whose episodes all did equally badly."""
+    stuck = tied(group) and not any(episode.success for episode in group)
+    text = [turn for episode in group for turn in episode.turns if not turn.choices]
+    narrow = stuck and (entropy(text) or 0.0) < MAX_TEXT_ENTROPY
+    return [[stuck if turn.choices else narrow for turn in episode.turns] for episode in group]

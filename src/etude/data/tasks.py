@@ -1,0 +1,139 @@
+"""Where training and held-out tasks come from: seeds, or the user's list."""
+
+import hashlib
+import json
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from etude.core.errors import UsageError
+from etude.core.seeds import derive
+from etude.core.task import Split, Task
+from etude.data.records import Record, read_records
+
+HELD_OUT_SEEDS = 1_000_000
+HELD_OUT_SHARE = 0.2
+DEFAULT_EVAL_EPISODES = 200
+_SPLITS: dict[str, Split] = {"train": "train", "training": "train"}
+_SPLITS |= dict.fromkeys(["test", "eval", "dev", "val", "valid", "validation"], "test")
+
+
+class Tasks(Protocol):
+    """`fingerprint` changes when the tasks do. `overlap` counts held-out tasks that are also trained on."""
+
+    fingerprint: str
+    overlap: int
+
+    def training(self, position: int, seed: int) -> Task:
+        """The task at `position` in the endless training order of the run with this seed."""
+
+    def held_out(self, count: int | None) -> list[Task]:
+        """The same tasks for every run and step. They repeat if `count` is more than there are."""
+
+
+class SeededTasks:
+    """Held-out tasks take the seeds below a million, and training tasks those above."""
+
+    fingerprint = "seeds"
+    overlap = 0
+
+    def training(self, position: int, seed: int) -> Task:
+        task_seed = HELD_OUT_SEEDS + derive(seed, "task", position) % (2**31 - HELD_OUT_SEEDS)
+        return Task(f"train-{task_seed}", task_seed)
+
+    def held_out(self, count: int | None) -> list[Task]:
+        return [Task(f"test-{n}", n, split="test") for n in range(count or DEFAULT_EVAL_EPISODES)]
+
+
+class ListedTasks:
+    """Each pass over the training tasks has its own order."""
+
+    def __init__(self, train: Sequence[Task], test: Sequence[Task]) -> None:
+        self.train, self.test = list(train), list(test)
+        contents = [(t.id, t.split, _content(t), t.seed) for t in (*train, *test)]
+        self.fingerprint = hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16]
+        trained = {_content(task) for task in train}
+        self.overlap = sum(_content(task) in trained for task in test)
+        self._order: tuple[tuple[int, int], list[Task]] | None = None
+
+    def training(self, position: int, seed: int) -> Task:
+        epoch, index = divmod(position, len(self.train))
+        if self._order is None or self._order[0] != (seed, epoch):
+            rng = random.Random(derive(seed, "epoch", epoch))
+            self._order = (seed, epoch), rng.sample(self.train, len(self.train))
+        return self._order[1][index]
+
+    def held_out(self, count: int | None) -> list[Task]:
+        count = count or min(len(self.test), DEFAULT_EVAL_EPISODES)
+        return [self.test[n % len(self.test)] for n in range(count)]
+
+
+def load_tasks(listed: str | Sequence[Any] | None, held_out: str | Sequence[Any] | None = None) -> Tasks:
+    """Each argument is a file's name or a list. With neither, tasks are seeds."""
+    if listed is None and held_out is None:
+        return SeededTasks()
+    marked = _parse(listed, "env.tasks") if listed is not None else []
+    tasks = [task for task, _ in marked]
+    if held_out is not None:
+        test = [replace(task, split="test") for task, _ in _parse(held_out, "eval.tasks")]
+        return ListedTasks([task for task in tasks if task.split == "train"], test)
+    if not any(has_split for _, has_split in marked):
+        # Chosen by content, so that neither the file's order nor the run's seed matters and copies stay together.
+        contents = sorted({_content(task) for task in tasks}, key=derive)
+        chosen = set(contents[: max(1, round(HELD_OUT_SHARE * len(contents)))])
+        tasks = [replace(task, split="test") if _content(task) in chosen else task for task in tasks]
+    test = [task for task in tasks if task.split == "test"]
+    if not test:
+        raise UsageError("env.tasks has no held-out task. Give some the split 'test', or name eval.tasks.")
+    return ListedTasks([task for task in tasks if task.split == "train"], test)
+
+
+def as_records(tasks: Iterable[Any]) -> list[Any]:
+    """A list given in Python, as the records that a file would hold."""
+    tasks = list(tasks)
+    marked = any(isinstance(task, Task) and task.split != "train" for task in tasks)
+    return [
+        {"id": t.id, "seed": t.seed, "data": dict(t.data), **({"split": t.split} if marked else {})}
+        if isinstance(t, Task)
+        else t
+        for t in tasks
+    ]
+
+
+def _content(task: Task) -> str:
+    """What makes two tasks the same problem, whatever their ids."""
+    return json.dumps(task.data or task.seed, sort_keys=True, default=str)
+
+
+def _parse(source: str | Sequence[Any], key: str) -> list[tuple[Task, bool]]:
+    """Each task, and whether its record named a split."""
+    records: list[Record]
+    if isinstance(source, str):
+        records = read_records(Path(source))
+    else:
+        records = [(f"{key}, item {n}", record) for n, record in enumerate(source, 1)]
+    if not records:
+        raise UsageError(f"{key} holds no tasks.")
+    return [_task(place, record) for place, record in records]
+
+
+def _task(place: str, record: Any) -> tuple[Task, bool]:
+    if isinstance(record, str):
+        record = {"text": record}
+    if not isinstance(record, Mapping):
+        raise UsageError(f"{place}: a task must be an object or a string, not {type(record).__name__}.")
+    own = {str(key).lower(): value for key, value in record.items() if value is not None and value != ""}
+    data = {key: value for key, value in record.items() if str(key).lower() not in ("id", "seed", "split")}
+    if list(data) == ["data"] and isinstance(data["data"], Mapping):
+        data = dict(data["data"])
+    split = str(own.get("split", "train")).strip().lower()
+    if split not in _SPLITS:
+        raise UsageError(f"{place}: the split is {own['split']!r}, but must be 'train' or 'test'.")
+    identity = str(own["id"]).strip() if "id" in own else json.dumps(data, sort_keys=True, default=str)
+    seed = str(own.get("seed", derive(identity) % 2**31)).strip().removesuffix(".0")
+    if not (seed.isdecimal() and len(seed) < 20 and int(seed) < 2**63):
+        raise UsageError(f"{place}: the seed is {own['seed']!r}, but must be a whole number from 0 to 2^63 - 1.")
+    name = identity if "id" in own else f"{derive(identity, seed) % 16**10:010x}"
+    return Task(name, int(seed), data, _SPLITS[split]), "split" in own

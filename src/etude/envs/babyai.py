@@ -1,0 +1,75 @@
+"""BabyAI's grid worlds, told in words."""
+
+from typing import Any
+
+import gymnasium
+from minigrid.core.actions import Actions
+from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT, STATE_TO_IDX
+from minigrid.envs.babyai.core import roomgrid_level
+from minigrid.envs.babyai.core.verifier import GoToInstr
+
+from etude.core.env import Env, Observation, Step
+from etude.core.errors import UsageError, suggest
+from etude.core.task import Task
+
+MOVES = {"left": Actions.left, "right": Actions.right, "forward": Actions.forward}
+ACTIONS = {**MOVES, "pick up": Actions.pickup, "drop": Actions.drop, "toggle": Actions.toggle}
+_DOOR_STATES = {index: name for name, index in STATE_TO_IDX.items()}
+
+# The generator prints each layout that it rejects. Redirecting stdout would affect every thread.
+roomgrid_level.print = lambda *args: None
+
+
+class BabyAI(Env):
+    """Follow an instruction in a grid world, seeing only what lies ahead. Pays 1 on success."""
+
+    def __init__(self, level: str = "GoToObj") -> None:
+        levels = {name.split("-")[1]: name for name in gymnasium.registry if name.startswith("BabyAI-")}
+        short = level.removeprefix("BabyAI-").partition("-v")[0]
+        if short not in levels:
+            raise UsageError(f"BabyAI has no level {level!r}. {suggest(short, levels)}")
+        self._world: Any = gymnasium.make(levels[short], disable_env_checker=True).unwrapped
+
+    def reset(self, task: Task) -> Observation:
+        seen, _ = self._world.reset(seed=task.seed)
+        one_room = self._world.num_rows == self._world.num_cols == 1
+        self._actions = MOVES if one_room and isinstance(self._world.instrs, GoToInstr) else ACTIONS
+        self._last = self._observe(seen)
+        return self._last
+
+    def step(self, action: str) -> Step:
+        if action not in self._actions:
+            return Step(Observation(f"That is not an action.\n{self._last.text}", self._last.choices))
+        seen, reward, terminated, truncated, _ = self._world.step(self._actions[action])
+        self._last = self._observe(seen)
+        won = reward > 0
+        return Step(self._last, float(won), terminated, won, truncated=truncated and not terminated)
+
+    def close(self) -> None:
+        self._world.close()
+
+    def _observe(self, seen: dict[str, Any]) -> Observation:
+        return Observation(f"Mission: {seen['mission']}.\n{describe_view(seen['image'])}", list(self._actions))
+
+
+def describe_view(image: Any) -> str:
+    """Words for MiniGrid's first-person view, nearest thing first. Hidden cells are not in it."""
+    size = len(image)
+    things, carried = [], ""
+    for x, column in enumerate(image.tolist()):
+        for y, (kind, colour, state) in enumerate(column):
+            name, ahead, right = IDX_TO_OBJECT[kind], size - 1 - y, x - size // 2
+            if name == "wall" and (ahead, right) == (1, 0):
+                things.append((2 * size, "a wall ahead"))
+            if name in ("unseen", "empty", "wall", "floor"):
+                continue
+            words = [_DOOR_STATES[state]] if name == "door" else []
+            words += [IDX_TO_COLOR[colour], name]
+            words.insert(0, "an" if words[0] == "open" else "a")
+            if ahead == right == 0:
+                carried = f" You carry {' '.join(words)}."
+                continue
+            words += [f"{ahead} forward"] if ahead else []
+            words += [f"{abs(right)} {'right' if right > 0 else 'left'}"] if right else []
+            things.append((ahead + abs(right), " ".join(words)))
+    return f"You see {', '.join(text for _, text in sorted(things)) or 'nothing'}.{carried}"

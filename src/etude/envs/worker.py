@@ -1,0 +1,134 @@
+"""An environment in a child process, which can be killed whatever it is doing.
+
+Parent and child exchange pickles over the child's standard input and output.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import IO, Any
+
+import cloudpickle
+
+from etude.core.errors import RunError, UsageError, describe
+from etude.core.loading import FILE_MODULE_PREFIX
+
+
+def pickle_factory(factory: Callable[[], Any]) -> bytes:
+    """A class from a notebook or a user's file travels by value, since the child cannot import it."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(FILE_MODULE_PREFIX):
+            cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(factory)
+    except Exception as error:
+        raise UsageError(
+            f"The environment cannot be sent to a worker ({describe(error)}). Create such objects in "
+            "__init__ or reset, put the class in an importable module, or set env.workers=0."
+        ) from error
+
+
+class Worker:
+    """Hosts one environment at a time. Its calls block, and are made from a `CallThread`."""
+
+    def __init__(self, factory: bytes) -> None:
+        self._greeting: tuple[list[str], bytes] | None = (sys.path, factory)
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def start(self) -> None:
+        """Wait until the child has imported the environment."""
+        if self._greeting:
+            greeting, self._greeting = self._greeting, None
+            self.call("load", *greeting)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        try:
+            _send(self._process.stdin, (method, arguments))
+            error, result = pickle.load(self._process.stdout)
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            self.kill()
+            raise RunError(f"the environment's worker died (exit status {self._process.returncode})") from None
+        if error:
+            raise error
+        return result
+
+    def kill(self) -> None:
+        """End the child and every process that it started."""
+        if self._process.returncode is None:
+            _kill_group(self._process.pid)
+        self._process.wait()
+        for pipe in (self._process.stdin, self._process.stdout):
+            with contextlib.suppress(OSError):
+                assert pipe
+                pipe.close()
+
+
+def _kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        if sys.platform == "win32":
+            os.kill(leader, signal.SIGTERM)
+        else:
+            os.killpg(leader, signal.SIGKILL)
+
+
+def _send(pipe: IO[bytes], message: object) -> None:
+    pipe.write(cloudpickle.dumps(message))
+    pipe.flush()
+
+
+def _serve() -> None:
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # The environment's own prints and reads must not touch the pipes.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                calls.put(pickle.load(incoming))
+        finally:
+            _kill_group(os.getpid())  # The parent is gone, perhaps killed in the middle of a call.
+
+    threading.Thread(target=listen, daemon=True).start()
+    loop = asyncio.new_event_loop()
+    factory: Any = None
+    env = None
+    while True:
+        method, arguments = calls.get()
+        try:
+            result = None
+            if method == "load":
+                sys.path[:] = arguments[0]
+                factory = pickle.loads(arguments[1])
+            elif method == "open":
+                env = factory()
+            elif hasattr(env, method):
+                result = getattr(env, method)(*arguments)
+                result = loop.run_until_complete(result) if inspect.isawaitable(result) else result
+            _send(outgoing, (None, result))
+        except Exception as error:
+            kind = UsageError if isinstance(error, UsageError) else RunError
+            _send(outgoing, (kind(describe(error)), None))
+
+
+if __name__ == "__main__":
+    _serve()

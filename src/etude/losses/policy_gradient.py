@@ -1,0 +1,127 @@
+"""Objectives that give a loss for each token, and the loss that adds KL and entropy to one of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from etude.core.errors import RunError
+from etude.core.update import Example, TokenBatch, Unit
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Log-ratios are bounded before they are exponentiated, so that one stray token cannot overflow.
+MAX_LOG_RATIO = 20.0
+
+
+class Objective(Protocol):
+    @property
+    def unit(self) -> Unit: ...
+
+    @property
+    def clip_range(self) -> float | None:
+        """The narrower side of the clip, if there is one."""
+
+    def acts_on(self, example: Example) -> bool: ...
+
+    def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]: ...
+
+
+class Likelihood:
+    """REINFORCE: minus the advantage times the log-probability."""
+
+    unit: Unit = "token"
+    clip_range = None
+
+    def acts_on(self, example: Example) -> bool:
+        return example.advantage != 0
+
+    def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        return -batch.advantage * batch.logprob, {}
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """PPO's clipped ratio. A unit of several tokens has one ratio, the geometric mean of theirs.
+
+    `dual` also caps the loss at that many times a negative advantage's size.
+    """
+
+    low: float
+    high: float
+    dual: float | None = None
+    unit: Unit = "token"
+
+    @property
+    def clip_range(self) -> float:
+        return min(self.low, self.high)
+
+    def acts_on(self, example: Example) -> bool:
+        return example.advantage != 0
+
+    def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        log_ratio = batch.logprob - batch.old_logprob
+        if self.unit != "token":
+            log_ratio = unit_mean(log_ratio, batch.unit)
+        ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+        plain = -batch.advantage * ratio
+        clipped = -batch.advantage * ratio.clamp(1 - self.low, 1 + self.high)
+        loss = clipped.where(clipped > plain, plain)
+        if self.dual:
+            loss = loss.minimum(-batch.advantage * self.dual).where(batch.advantage < 0, loss)
+        return loss, {"clip_share": clipped > plain}
+
+
+@dataclass(frozen=True)
+class UserObjective:
+    """The user's function from a batch to a loss for each token. It sees whole episodes, and all of them."""
+
+    function: Callable[[TokenBatch], Tensor]
+    unit: Unit = "episode"
+    clip_range = None
+
+    def acts_on(self, example: Example) -> bool:
+        return True
+
+    def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        loss = self.function(batch)
+        if getattr(loss, "shape", None) != batch.logprob.shape:
+            raise RunError("method.loss must return a tensor with one value for each token.")
+        return loss, {}
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
+    objective: Objective
+    kl: float = 0.0
+
+    @property
+    def unit(self) -> Unit:
+        return self.objective.unit
+
+    def acts_on(self, example: Example) -> bool:
+        return bool(self.kl or example.entropy_bonus or self.objective.acts_on(example))
+
+    def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, figures = self.objective(batch)
+        loss = loss - batch.entropy_bonus * batch.entropy
+        figures["kl_old"] = k3(batch.old_logprob, batch.logprob.detach())
+        if self.kl:
+            assert batch.reference_logprob is not None
+            figures["kl"] = k3(batch.logprob, batch.reference_logprob)
+            loss = loss + self.kl * figures["kl"]
+        return (batch.weight * loss).sum(), figures
+
+
+def k3(logprob: Tensor, other: Tensor) -> Tensor:
+    """A non-negative estimate of the KL divergence from the policy that sampled to the other one."""
+    difference = (logprob - other).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return (-difference).expm1() + difference
+
+
+def unit_mean(values: Tensor, unit: Tensor) -> Tensor:
+    """At each token, the mean over its unit."""
+    counts = unit.bincount()
+    return (values.new_zeros(len(counts)).index_add(0, unit, values) / counts).index_select(0, unit)

@@ -1,0 +1,154 @@
+"""The frame that on-policy methods share: select groups, credit their turns, and learn in minibatches."""
+
+import math
+import random
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar, Literal, Self
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from etude.collect.groups import play_groups
+from etude.core.episode import Episode, Group, scored_groups
+from etude.core.loading import load
+from etude.core.policy import ACTOR, REFERENCE
+from etude.core.seeds import derive
+from etude.core.update import Example, Role, Update, active
+from etude.credit.baselines import Advantages
+from etude.credit.selection import stuck_turns
+from etude.credit.shaping import penalise
+from etude.credit.user import user_credit
+from etude.losses.aggregation import Aggregation, weigh
+from etude.losses.policy_gradient import Objective, PolicyLoss, UserObjective
+from etude.methods.base import Context, Method
+
+# Old log-probabilities come from the learner once the sampler's are off by this share of the clip range.
+GAP_SHARE_OF_CLIP = 0.25
+
+
+class PolicyGradient(Method):
+    """A subclass gives `advantages` and `objective`, and may change `select`, `shape` and `weigh`."""
+
+    min_group: ClassVar[int] = 2
+
+    tasks_per_step: PositiveInt = 8
+    group_size: PositiveInt = 8
+    learning_rate: PositiveFloat | None = None
+    max_grad_norm: PositiveFloat = 1.0
+    epochs: PositiveInt = 1
+    minibatches: PositiveInt = 1
+    aggregation: Aggregation = "token-mean"
+    kl: NonNegativeFloat = 0.0
+    kl_in: Literal["loss", "reward"] = "loss"
+    entropy: NonNegativeFloat = 0.0
+    explore: NonNegativeFloat = 0.02
+    credit: str | None = None
+    loss: str | None = None
+
+    @model_validator(mode="after")
+    def _check_group_size(self) -> Self:
+        if self.group_size < self.min_group:
+            raise ValueError(f"{self.name} compares episodes of a task, so group_size must be at least 2")
+        return self
+
+    def advantages(self, group: Group, context: Context) -> Advantages:
+        raise NotImplementedError
+
+    def objective(self) -> Objective:
+        raise NotImplementedError
+
+    def select(self, groups: list[Group]) -> list[Group]:
+        """The groups to learn from, judged by raw rewards."""
+        return groups
+
+    def shape(self, episode: Episode, context: Context) -> Episode:
+        return episode
+
+    def weigh(self, examples: list[Example], context: Context) -> list[Example]:
+        return weigh(examples, self.aggregation)
+
+    def roles(self) -> list[Role]:
+        actor = Role(ACTOR, learning_rate=self.learning_rate, max_grad_norm=self.max_grad_norm)
+        return [actor, Role(REFERENCE, trained=False)] if self.kl else [actor]
+
+    def collect(self, context: Context) -> list[Episode]:
+        return play_groups(context, self.tasks_per_step, self.group_size)
+
+    def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update]:
+        scored = scored_groups(episodes)
+        groups = [group for group in scored if len(group) >= self.min_group]
+        context.figures["lone_episodes"] = len(scored) - len(groups)
+        groups = [[self.shape(e, context) for e in group] for group in (self.select(groups) if groups else [])]
+        if self.kl and self.kl_in == "reward":
+            groups = self._pay_kl(groups, context)
+        objective = UserObjective(load(self.loss, "method.loss")) if self.loss else self.objective()
+        loss = PolicyLoss(objective, self.kl if self.kl_in == "loss" else 0.0)
+
+        batches = self._minibatches(self._examples(groups, context), context)
+        batches = [active(self.weigh(batch, context), loss) for batch in batches]
+        # Both are read before the first update, and in the packs that the updates will use.
+        if loss.kl:
+            batches = [_with_logprobs(batch, REFERENCE, "reference_logprobs", context) for batch in batches]
+        if objective.clip_range and context.gap > GAP_SHARE_OF_CLIP * objective.clip_range:
+            batches = [_with_logprobs(batch, ACTOR, "old_logprobs", context) for batch in batches]
+        for batch in batches:
+            yield Update(ACTOR, batch, loss)
+
+    def _examples(self, groups: list[Group], context: Context) -> list[list[list[Example]]]:
+        """By group and episode."""
+        examples: list[list[list[Example]]] = []
+        number = 0
+        for group in groups:
+            rule = load(self.credit, "method.credit") if self.credit else None
+            credit = user_credit(rule, group) if rule else self.advantages(group, context)
+            examples.append([])
+            for episode, advantages, stuck in zip(group, credit, stuck_turns(group), strict=True):
+                number += 1
+                examples[-1].append(
+                    [
+                        Example(
+                            tokens=turn.reply.tokens,
+                            advantage=advantage,
+                            entropy_bonus=self.entropy + self.explore * exploring,
+                            episode=number,
+                        )
+                        for turn, advantage, exploring in zip(episode.turns, advantages, stuck, strict=True)
+                        if turn.reply.tokens
+                    ]
+                )
+        return examples
+
+    def _minibatches(self, groups: list[list[list[Example]]], context: Context) -> list[list[Example]]:
+        """Groups are shuffled whole, so that episodes which share tokens share a minibatch."""
+        batches = []
+        for epoch in range(self.epochs):
+            order = random.Random(derive(context.seed, "minibatches", epoch)).sample(groups, len(groups))
+            episodes = [episode for group in order for episode in group if any(map(self.keeps, episode))]
+            parts = max(1, min(self.minibatches, len(episodes)))
+            for part in range(parts):
+                chosen = episodes[part * len(episodes) // parts : (part + 1) * len(episodes) // parts]
+                batches.append([example for episode in chosen for example in episode])
+        return batches
+
+    def keeps(self, example: Example) -> bool:
+        """An episode with no kept turn leaves the batch, and its denominators too."""
+        return True
+
+    def _pay_kl(self, groups: list[Group], context: Context) -> list[Group]:
+        turns = [t.reply.tokens for group in groups for e in group for t in e.turns if t.reply.tokens]
+        # Both sides come from the learner, so that equal weights give exactly zero.
+        actor, reference = (context.logprobs(role, turns) for role in (ACTOR, REFERENCE))
+        differences = [[a - r for a, r in zip(*pair, strict=True)] for pair in zip(actor, reference, strict=True)]
+        if values := [value for turn in differences for value in turn]:
+            context.figures["kl"] = statistics.fmean(values)
+        costs = (self.kl * math.fsum(turn) for turn in differences)
+        return [
+            [penalise(e, [next(costs) if turn.reply.tokens else 0.0 for turn in e.turns]) for e in group]
+            for group in groups
+        ]
+
+
+def _with_logprobs(batch: list[Example], role: str, field: str, context: Context) -> list[Example]:
+    logprobs = context.logprobs(role, [example.tokens for example in batch])
+    return [replace(e, **{field: values}) for e, values in zip(batch, logprobs, strict=True)]  # type: ignore[arg-type]
