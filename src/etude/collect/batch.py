@@ -1,7 +1,6 @@
 """A batch of episodes on the event loop, and the policy calls that they have waiting."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,12 +20,11 @@ class Batch:
     """In lockstep, calls are released only once every running episode has one waiting, and in the order of
     the plays. What the model sees together then does not depend on timing.
 
-    Only `episodes` and `last_progress` may be read from outside the loop.
+    Only `episodes` may be read from outside the loop.
     """
 
     def __init__(self, plays: Sequence[Play], setup: Setup, lockstep: bool) -> None:
         self.episodes: dict[int, Episode] = {}
-        self.last_progress = time.monotonic()
         self._setup, self._lockstep = setup, lockstep
         self._queue = iter(enumerate(plays))
         self._width = min(len(plays), setup.env.workers or setup.env.concurrency, setup.env.concurrency)
@@ -81,17 +79,13 @@ class Batch:
                 self.episodes[index] = await Rollout(play, self._setup, partial(self._ask, index)).run()
             finally:
                 self._running.discard(index)
-                self._note_progress()
+                self._changed.set()
 
     async def _ask(self, index: int, request: Request) -> Reply:
         future = self._futures[request] = asyncio.get_running_loop().create_future()
         self._new.append((index, request))
-        self._note_progress()
+        self._changed.set()
         answer = await future
         if isinstance(answer, EtudeError):
             raise answer
         return answer
-
-    def _note_progress(self) -> None:
-        self.last_progress = time.monotonic()
-        self._changed.set()

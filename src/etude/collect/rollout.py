@@ -22,7 +22,7 @@ from etude.core.seeds import derive
 from etude.core.sequences import common_prefix
 from etude.core.task import Task
 from etude.core.text import clean_choices, clean_text
-from etude.envs.hosts import Call, EnvHost, EnvTimeout
+from etude.envs.hosts import Call, EnvHost, EnvTimeout, reset
 from etude.envs.settings import EnvSettings
 
 MAX_CALLS_BETWEEN_STEPS = 100
@@ -97,11 +97,8 @@ class Rollout:
 
     async def _reset(self, call: Call) -> None:
         self._call = call
-        start = await call("reset", self.task)
-        if not isinstance(start, Observation):
-            raise TypeError(f"reset must return an etude.Observation, not {type(start).__name__}")
-        self._start = self.observation = start
-        if self._play.parent and start != self._play.parent.start:
+        self._start = self.observation = await reset(call, self.task)
+        if self._play.parent and self._start != self._play.parent.start:
             self._diverge("the environment started differently")
 
     async def _run_agent(self) -> None:
@@ -175,7 +172,11 @@ class Rollout:
                 raise _Over from None
 
     def _open_turn(self, messages: Sequence[Message], choices: tuple[str, ...] | None) -> Turn:
-        if isinstance(messages, str) or not messages or not all(isinstance(m, dict) and "role" in m for m in messages):
+        if (
+            isinstance(messages, str)
+            or not messages
+            or not all(isinstance(m, dict) and "role" in m for m in messages)
+        ):
             raise TypeError("a policy takes a list of messages, each a dict with a role and content")
         given = tuple(messages)
         shared = [(common_prefix(turn.messages, given), n) for n, turn in enumerate(self._turns)]
@@ -184,11 +185,17 @@ class Rollout:
         added = json.loads(clean_text(json.dumps(given[kept:], ensure_ascii=False), "a message"))
         earlier = () if parent is None else self._turns[parent].messages[:kept]
         state = self.observation.text if self.observation.state is None else self.observation.state
-        return Turn(messages=(*earlier, *added), reply=_UNANSWERED, state=state, choices=choices, parent=parent)
+        return Turn(
+            messages=(*earlier, *added), reply=_UNANSWERED, state=state, choices=choices, parent=parent
+        )
 
     def _record_step(self, action: str, step: Step) -> None:
         parent, number = self._play.parent, len(self._steps)
-        if parent and len(self._turns) <= self._play.at and parent.steps[number : number + 1] != ((action, step),):
+        if (
+            parent
+            and len(self._turns) <= self._play.at
+            and parent.steps[number : number + 1] != ((action, step),)
+        ):
             self._diverge(f"step {number} had another action or result")
         self._steps.append((action, step))
         self._calls_since_step = 0

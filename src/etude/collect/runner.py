@@ -5,10 +5,12 @@ caller's thread. So a notebook's running loop is left alone, and Ctrl-C arrives 
 """
 
 import asyncio
+import copy
 import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from etude.agents.settings import AgentSettings
@@ -16,9 +18,10 @@ from etude.collect.batch import Batch
 from etude.collect.play import Play
 from etude.collect.rollout import Setup
 from etude.core.episode import Episode
-from etude.core.errors import RunError
+from etude.core.errors import RunError, UsageError, describe
 from etude.core.policy import Answer, Sampler
-from etude.envs.hosts import EnvHost
+from etude.core.task import Task
+from etude.envs.hosts import EnvHost, reset
 from etude.envs.settings import EnvSettings
 
 GRACE_SECONDS = 2.0
@@ -53,23 +56,41 @@ class Runner:
         temperature = self._agent.temperature if temperature is None else temperature
         batch = Batch(plays, Setup(self._env, self._agent, self._host, temperature), lockstep)
         try:
-            self._on_loop(batch.start(), batch)
+            self._on_loop(batch.start())
             answers: list[Answer] = []
-            while (requests := self._on_loop(batch.exchange(answers, not sampler.busy), batch)) is not None:
+            while (requests := self._on_loop(batch.exchange(answers, not sampler.busy))) is not None:
                 on_progress(len(batch.episodes))
                 answers = sampler.advance(requests)
                 while lockstep and sampler.busy:
                     answers += sampler.advance([])
         finally:
             closing = asyncio.run_coroutine_threadsafe(batch.cancel(), self._loop)
-            wait([closing], self._env.timeout + GRACE_SECONDS)
+            with suppress(RunError):
+                self._wait(closing)
         return [batch.episodes[index] for index in range(len(plays))]
 
-    def _on_loop(self, work: Coroutine[Any, Any, T], batch: Batch) -> T:
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        asked = time.monotonic()
+    def check(self, tasks: Sequence[Task]) -> None:
+        """Raise the environment's own error if it can start none of `tasks`. No model is needed."""
+        self._on_loop(self._check(tasks))
+
+    async def _check(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            try:
+                async with self._host.open() as call:
+                    await reset(call, copy.deepcopy(task))
+                return
+            except UsageError:
+                raise
+            except (Exception, SystemExit) as error:
+                if task is tasks[-1]:
+                    raise RunError(f"The environment does not start: {describe(error)}") from error
+
+    def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        return self._wait(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    def _wait(self, future: Future[T]) -> T:
         while not wait([future], 0.5).done:
-            if time.monotonic() - max(asked, batch.last_progress) > self._env.timeout + GRACE_SECONDS:
+            if time.monotonic() - self._host.heartbeat > self._env.timeout + GRACE_SECONDS:
                 raise RunError(
                     f"An async agent or environment blocked the event loop for over {self._env.timeout:g} s "
                     "(env.timeout). Make blocking methods plain ones, or set env.workers."
@@ -77,5 +98,10 @@ class Runner:
         return future.result()
 
     def _serve(self) -> None:
+        def beat() -> None:
+            self._host.heartbeat = time.monotonic()
+            self._loop.call_later(0.5, beat)
+
         with asyncio.Runner(loop_factory=lambda: self._loop):
+            self._loop.call_soon(beat)
             self._loop.run_forever()

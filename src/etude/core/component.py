@@ -20,10 +20,14 @@ class Component(Settings):
     name: str
 
     @classmethod
-    def around(cls, target: Callable[..., Any], values: Mapping[str, Any], section: str, skip: int = 0) -> Self:
+    def around(
+        cls, target: Callable[..., Any], values: Mapping[str, Any], section: str, skip: int = 0
+    ) -> Self:
         """Validate `values` against the signature of `target`, whose first `skip` parameters Etude fills."""
         named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-        parameters = [p for p in list(inspect.signature(target).parameters.values())[skip:] if p.kind in named]
+        parameters = [
+            p for p in list(inspect.signature(target).parameters.values())[skip:] if p.kind in named
+        ]
         parameters = [p for p in parameters if not p.name.startswith("_") and p.name != "name"]
         fields: dict[str, Any] = {}
         defaults = {}
@@ -32,7 +36,9 @@ class Component(Settings):
             if parameter.name in cls.model_fields:
                 defaults.update({} if default in (..., None) else {parameter.name: default})
             elif hasattr(cls, parameter.name):
-                raise UsageError(f"The {section} cannot have a parameter named {parameter.name!r}: rename it.")
+                raise UsageError(
+                    f"The {section} cannot have a parameter named {parameter.name!r}: rename it."
+                )
             else:
                 fields[parameter.name] = (_annotation(target, parameter), default)
         model = create_model(cls.__name__, __base__=cls, **fields)

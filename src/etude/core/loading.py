@@ -18,10 +18,20 @@ FILE_MODULE_PREFIX = "_etude_file_"
 class _Loaded:
     source: bytes
     module: ModuleType
-    files: list[Path]
 
 
 _loaded: dict[Path, _Loaded] = {}
+_unnamed: dict[str, Any] = {}
+
+
+def reference_to(target: Any) -> str:
+    """A reference that loads `target`. For what cannot be imported, it holds in this process only."""
+    module, name = getattr(target, "__module__", ""), getattr(target, "__name__", type(target).__name__)
+    if getattr(sys.modules.get(module), name, None) is target:
+        _unnamed.pop(f"{module}:{name}", None)
+        return f"{sys.modules[module].__file__ if module.startswith(FILE_MODULE_PREFIX) else module}:{name}"
+    _unnamed[f"__main__:{name}"] = target
+    return f"__main__:{name}"
 
 
 def source_file(reference: str) -> Path | None:
@@ -32,23 +42,46 @@ def source_file(reference: str) -> Path | None:
 
 def load(reference: str, kind: str, built_in: Mapping[str, str] | None = None) -> Any:
     """The object that `reference` names. `kind` is the recipe key, for messages."""
+    if reference in _unnamed:
+        return _unnamed[reference]
     place, _, name = (built_in or {}).get(reference, reference).rpartition(":")
     if not place:
         hint = suggest(reference, built_in) + " " if built_in and not reference.endswith(".py") else ""
         raise UsageError(f"Unknown {kind} {reference!r}. {hint}Name your own as file.py:Name or module:Name.")
     try:
-        module = _run_file(Path(place)).module if place.endswith(".py") else importlib.import_module(place)
+        module = _run_file(Path(place)).module if place.endswith(".py") else _import(place)
     except Exception as error:
         raise UsageError(f"Could not load the {kind} {reference!r}: {describe(error)}") from error
+    if not hasattr(module, name) and place == "__main__":
+        raise UsageError(
+            f"The {kind} {name} came from a script or notebook. Give it again: {kind}=file.py:{name}."
+        )
     if not hasattr(module, name):
         public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise UsageError(f"{place} has no {name!r}. {suggest(name, public)}")
     return getattr(module, name)
 
 
-def files_behind(path: Path) -> list[Path]:
-    """A user's file, and the modules from its folder that have been imported with it."""
-    return _run_file(path).files
+def files_behind(reference: str) -> list[Path]:
+    """The user's file that a loaded reference comes from, then the modules imported from its folder.
+
+    Empty for what a package provides.
+    """
+    place = reference.rpartition(":")[0]
+    file = source_file(reference) or ("." not in place and getattr(sys.modules.get(place), "__file__", None))
+    if not file or not Path(file).is_file() or reference in _unnamed:
+        return []
+    path = Path(file).resolve()
+    if path.stem.startswith("__") or "site-packages" in path.parts:
+        return []
+    return [path, *_neighbours(path)]
+
+
+def _import(name: str) -> ModuleType:
+    # An installed command, unlike `python -m`, does not look in the working folder.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
 
 
 def _run_file(path: Path) -> _Loaded:
@@ -66,7 +99,7 @@ def _run_file(path: Path) -> _Loaded:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
-    _loaded[path] = _Loaded(source, module, [path, *_neighbours(path)])
+    _loaded[path] = _Loaded(source, module)
     return _loaded[path]
 
 

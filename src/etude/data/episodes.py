@@ -121,13 +121,19 @@ def _episode(row: dict[str, Any]) -> Episode:
 
 
 def _step_row(action: str, step: Step) -> dict[str, Any]:
-    reward = {"reward": step.reward} if isinstance(step.reward, float) else {"reward": None, "reward_parts": step.reward}
+    reward = (
+        {"reward": step.reward}
+        if isinstance(step.reward, float)
+        else {"reward": None, "reward_parts": step.reward}
+    )
     return {**vars(step), **reward, "action": action, "observation": vars(step.observation)}
 
 
 def _step(row: dict[str, Any]) -> Step:
     reward = dict(row["reward_parts"]) if row["reward"] is None else row["reward"]
-    return Step(Observation(**row["observation"]), reward, row["done"], row["success"], truncated=row["truncated"])
+    return Step(
+        Observation(**row["observation"]), reward, row["done"], row["success"], truncated=row["truncated"]
+    )
 
 
 def _ids_of(turn: Turn | None) -> tuple[int, ...]:

@@ -87,7 +87,9 @@ def _csv(path: Path) -> Iterator[Record]:
     if path.suffix.lower() == ".tsv":
         delimiter = "\t"
     else:
-        delimiter = first[4] if hinted else max(",;\t|", key=lambda d: len(next(csv.reader([first], delimiter=d))))
+        delimiter = (
+            first[4] if hinted else max(",;\t|", key=lambda d: len(next(csv.reader([first], delimiter=d))))
+        )
     csv.field_size_limit(MAX_FILE_BYTES)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
     try:

@@ -134,6 +134,8 @@ def _task(place: str, record: Any) -> tuple[Task, bool]:
     identity = str(own["id"]).strip() if "id" in own else json.dumps(data, sort_keys=True, default=str)
     seed = str(own.get("seed", derive(identity) % 2**31)).strip().removesuffix(".0")
     if not (seed.isdecimal() and len(seed) < 20 and int(seed) < 2**63):
-        raise UsageError(f"{place}: the seed is {own['seed']!r}, but must be a whole number from 0 to 2^63 - 1.")
+        raise UsageError(
+            f"{place}: the seed is {own['seed']!r}, but must be a whole number from 0 to 2^63 - 1."
+        )
     name = identity if "id" in own else f"{derive(identity, seed) % 16**10:010x}"
     return Task(name, int(seed), data, _SPLITS[split]), "split" in own

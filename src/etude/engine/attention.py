@@ -102,7 +102,9 @@ def _tree_attention(
     layout = etude_layout
     if layout is None:
         raise Unsupported("its layers do not pass options on to attention")
-    extras = sorted(k for k, v in options.items() if k not in _HARMLESS_OPTIONS and v is not None and v is not False)
+    extras = sorted(
+        k for k, v in options.items() if k not in _HARMLESS_OPTIONS and v is not None and v is not False
+    )
     if attention_mask is not None or is_causal is False or extras:
         raise Unsupported(f"its attention uses {', '.join(extras) or 'a mask of its own'}")
     query = query.to(value.dtype)

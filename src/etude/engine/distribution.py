@@ -35,7 +35,9 @@ class _Chunk:
         return scores.log_softmax(-1)
 
 
-def _chunks(states: Tensor, allowed: Sequence[Allowed], heat: Sequence[float]) -> Iterator[tuple[_Chunk, Tensor]]:
+def _chunks(
+    states: Tensor, allowed: Sequence[Allowed], heat: Sequence[float]
+) -> Iterator[tuple[_Chunk, Tensor]]:
     device = states.device
     for free in (True, False):
         kind = [row for row, ids in enumerate(allowed) if (ids is None) == free]

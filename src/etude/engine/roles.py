@@ -38,7 +38,9 @@ class Roles(Protocol):
 def build_roles(model: Any, settings: ModelSettings, roles: Sequence[Role], seed: int) -> Roles:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return Copies(model, settings, roles) if settings.train == "full" else Adapters(model, settings, roles)
+        return (
+            Copies(model, settings, roles) if settings.train == "full" else Adapters(model, settings, roles)
+        )
 
 
 def load_weights(weights: Weights, saved: Mapping[str, torch.Tensor]) -> None:

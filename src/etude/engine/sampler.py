@@ -80,7 +80,9 @@ class LocalSampler:
         prompt = chat.prompt(request.messages)
         trie = chat.trie(request.choices) if request.choices else None
         if len(prompt) + (trie.longest if trie else 1) > limit:
-            raise ContextFull(f"a prompt of {len(prompt)} tokens leaves no room for a reply in a context of {limit}")
+            raise ContextFull(
+                f"a prompt of {len(prompt)} tokens leaves no room for a reply in a context of {limit}"
+            )
         room = trie.longest if trie else min(request.max_tokens, limit - len(prompt))
         row = _Row(request, prompt, trie, room, random.Random(request.seed))
         row.add_forced()

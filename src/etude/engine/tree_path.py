@@ -45,7 +45,8 @@ class TreePath:
         self._index = PrefixIndex(self.capacity)
         # On a CPU the pages of an empty tensor take memory only once they are written.
         *self._keys_and_values, self._finals, self._trunks = [
-            torch.empty((self.capacity, *shape), dtype=dtype, device=hardware.device) for shape, dtype in kinds
+            torch.empty((self.capacity, *shape), dtype=dtype, device=hardware.device)
+            for shape, dtype in kinds
         ]
 
     def forget(self) -> None:

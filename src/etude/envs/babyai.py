@@ -49,7 +49,9 @@ class BabyAI(Env):
         self._world.close()
 
     def _observe(self, seen: dict[str, Any]) -> Observation:
-        return Observation(f"Mission: {seen['mission']}.\n{describe_view(seen['image'])}", list(self._actions))
+        return Observation(
+            f"Mission: {seen['mission']}.\n{describe_view(seen['image'])}", list(self._actions)
+        )
 
 
 def describe_view(image: Any) -> str:

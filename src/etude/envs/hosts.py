@@ -2,12 +2,15 @@
 
 import asyncio
 import inspect
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
+from etude.core.env import Observation
 from etude.core.errors import EtudeError
+from etude.core.task import Task
 from etude.envs.settings import EnvSettings
 from etude.envs.threads import CallThread
 from etude.envs.worker import Worker, pickle_factory
@@ -22,18 +25,28 @@ class EnvTimeout(EtudeError):
     pass
 
 
+async def reset(call: Call, task: Task) -> Observation:
+    start = await call("reset", task)
+    if not isinstance(start, Observation):
+        raise TypeError(f"reset must return an etude.Observation, not {type(start).__name__}")
+    return start
+
+
 class EnvHost:
-    """Opens an environment for each episode and always closes it. It owns the idle workers."""
+    """Opens an environment for each episode and always closes it. It owns the idle workers.
+
+    `heartbeat` is when the event loop was last known to be running.
+    """
 
     def __init__(self, settings: EnvSettings) -> None:
+        self.heartbeat = time.monotonic()
         self._timeout = settings.timeout
         self._factory = partial(settings.target, **settings.arguments())
         self._pickled = pickle_factory(self._factory) if settings.workers else None
         self._workers: list[Worker] = []
         self._idle: list[Worker] = []
 
-    def open(self) -> Any:
-        """An async context manager that gives a `Call`."""
+    def open(self) -> AbstractAsyncContextManager[Call]:
         return self._in_worker(self._pickled) if self._pickled else self._in_process()
 
     def close(self) -> None:
@@ -43,6 +56,7 @@ class EnvHost:
 
     @asynccontextmanager
     async def _deadline(self, method: str, seconds: float | None = None) -> AsyncIterator[None]:
+        self.heartbeat = time.monotonic()
         seconds = seconds or self._timeout
         deadline = asyncio.timeout(seconds)
         try:

@@ -1,5 +1,7 @@
 """The `env` section of a recipe."""
 
+from typing import Any
+
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from etude.core.component import Component
@@ -10,7 +12,7 @@ ENVS = {"babyai": "etude.envs.babyai:BabyAI", "frozenlake": "etude.envs.frozenla
 class EnvSettings(Component):
     max_turns: PositiveInt = 20
     timeout: PositiveFloat = 60.0
-    tasks: str | None = None
+    tasks: str | list[Any] | None = None
     reward_weights: dict[str, float] = Field(default_factory=dict)
     workers: NonNegativeInt = 0
     concurrency: PositiveInt = 256

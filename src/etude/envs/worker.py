@@ -65,7 +65,9 @@ class Worker:
             error, result = pickle.load(self._process.stdout)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             self.kill()
-            raise RunError(f"the environment's worker died (exit status {self._process.returncode})") from None
+            raise RunError(
+                f"the environment's worker died (exit status {self._process.returncode})"
+            ) from None
         if error:
             raise error
         return result

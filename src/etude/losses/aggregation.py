@@ -27,4 +27,6 @@ def weigh(examples: Sequence[Example], aggregation: Aggregation, constant: float
             return total
         return len(lengths) * (lengths[episode] if aggregation == "episode-mean" else 1)
 
-    return [replace(e, weight=1 / (constant * denominator(e.episode))) for e in examples if e.tokens.decisions]
+    return [
+        replace(e, weight=1 / (constant * denominator(e.episode))) for e in examples if e.tokens.decisions
+    ]

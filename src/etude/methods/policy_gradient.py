@@ -79,7 +79,9 @@ class PolicyGradient(Method):
         scored = scored_groups(episodes)
         groups = [group for group in scored if len(group) >= self.min_group]
         context.figures["lone_episodes"] = len(scored) - len(groups)
-        groups = [[self.shape(e, context) for e in group] for group in (self.select(groups) if groups else [])]
+        groups = [
+            [self.shape(e, context) for e in group] for group in (self.select(groups) if groups else [])
+        ]
         if self.kl and self.kl_in == "reward":
             groups = self._pay_kl(groups, context)
         objective = UserObjective(load(self.loss, "method.loss")) if self.loss else self.objective()
@@ -139,7 +141,9 @@ class PolicyGradient(Method):
         turns = [t.reply.tokens for group in groups for e in group for t in e.turns if t.reply.tokens]
         # Both sides come from the learner, so that equal weights give exactly zero.
         actor, reference = (context.logprobs(role, turns) for role in (ACTOR, REFERENCE))
-        differences = [[a - r for a, r in zip(*pair, strict=True)] for pair in zip(actor, reference, strict=True)]
+        differences = [
+            [a - r for a, r in zip(*pair, strict=True)] for pair in zip(actor, reference, strict=True)
+        ]
         if values := [value for turn in differences for value in turn]:
             context.figures["kl"] = statistics.fmean(values)
         costs = (self.kl * math.fsum(turn) for turn in differences)

@@ -1,0 +1,142 @@
+"""The `etude` command. Imports stay inside the commands, so that help and mistakes answer at once."""
+
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import etude
+from etude.core.errors import UsageError, describe
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
+Traceback = Annotated[bool, typer.Option("--traceback", help="Show where an error came from.")]
+_CHECKPOINT = typer.Option(metavar="WHICH", help="latest, best or a step number.")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"etude {etude.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train language agents. `etude train` alone runs the quick start."""
+
+
+@app.command()
+def train(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...")] = None,
+    resume: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Continue the run in this folder.")
+    ] = None,
+    as_json: Json = False,
+    traceback: Traceback = False,
+) -> None:
+    """Train an agent, from a built-in recipe, a TOML file or settings alone.
+
+    For example: etude train env=guess.py:Guess env.max_turns=4 method=grpo steps=20
+    """
+    with _working(traceback):
+        from etude.run.commands import run_training
+        from etude.run.layers import from_arguments
+        from etude.run.progress import describe_result
+
+        settings = list(arguments or [])
+        recipe = settings.pop(0) if settings and "=" not in settings[0] else None
+        result = run_training(recipe, resume, from_arguments(settings))
+    _print(asdict(result), describe_result(result), as_json)
+
+
+@app.command("eval")
+def evaluate(
+    target: Annotated[str, typer.Argument(metavar="RUN_OR_MODEL")],
+    settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
+    checkpoint: Annotated[str | None, _CHECKPOINT] = None,
+    as_json: Json = False,
+    traceback: Traceback = False,
+) -> None:
+    """Measure a run or a model on held-out tasks.
+
+    For example: etude eval runs/my-run episodes=500
+    """
+    with _working(traceback):
+        from etude.run.commands import run_evaluation
+        from etude.run.layers import from_arguments
+        from etude.run.progress import describe_evaluation
+
+        if "=" in target and not Path(target).exists():
+            raise UsageError("Name a run or a model first: etude eval RUN_OR_MODEL [KEY=VALUE]...")
+        result = run_evaluation(target, checkpoint, from_arguments(settings or []))
+    _print(asdict(result), f"Held-out success: {describe_evaluation(result)}", as_json)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, not an adapter.")] = False,
+    checkpoint: Annotated[str, _CHECKPOINT] = "latest",
+    as_json: Json = False,
+    traceback: Traceback = False,
+) -> None:
+    """Write a run's model for plain Transformers and PEFT."""
+    with _working(traceback):
+        etude.export(run, folder, merge=merge, checkpoint=checkpoint)
+    _print({"folder": folder}, f"Exported to {folder}", as_json)
+
+
+@app.command("list")
+def list_parts(
+    kind: Annotated[str, typer.Argument(metavar="methods|envs|agents|recipes")], as_json: Json = False
+) -> None:
+    """List the built-in methods, environments, agents or recipes."""
+    with _working(traceback=False):
+        from etude.run.catalogue import catalogue
+
+        entries = catalogue(kind)
+    _print(entries, "\n".join("{name:<12}{summary}".format(**entry) for entry in entries), as_json)
+
+
+def _print(value: Any, text: str, as_json: bool) -> None:
+    print(json.dumps(value, default=str) if as_json else text)
+
+
+@contextmanager
+def _working(traceback: bool) -> Iterator[None]:
+    """Keep standard output for the result, and turn an error into one message and an exit status."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+    except Exception as error:
+        from traceback import print_exception
+
+        from etude.run.progress import printable
+
+        if traceback:
+            print_exception(error)
+        print(f"Error: {printable(describe(error))}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
+
+
+def main() -> None:
+    # A scheduler's polite request to stop saves the run, as Ctrl-C does.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    app(prog_name="etude")

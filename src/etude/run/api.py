@@ -1,0 +1,44 @@
+"""Etude from a script or a notebook. Settings are the recipe's keys, nested or dotted."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from etude.core.episode import Episode
+from etude.core.errors import UsageError
+from etude.data.episodes import read_episode_file
+from etude.run.commands import run_evaluation, run_export, run_training
+from etude.run.evaluation import Evaluation
+from etude.run.folder import RunFolder, by_step
+from etude.run.layers import from_call
+from etude.run.progress import Progress, describe_result
+from etude.run.result import TrainResult
+
+Place = str | PathLike[str]
+
+
+def train(recipe: Place | None = None, *, resume: Place | None = None, **settings: Any) -> TrainResult:
+    """Train, as `etude train` does: `train(env={"name": Guess, "max_turns": 4}, method="grpo", steps=20)`."""
+    name = None if recipe is None else Path(recipe)
+    result = run_training(name, None if resume is None else Path(resume), from_call(settings))
+    Progress().say(describe_result(result))
+    return result
+
+
+def evaluate(run_or_model: Place, *, checkpoint: str | int | None = None, **settings: Any) -> Evaluation:
+    """Play held-out tasks with a run's checkpoint (`latest`, `best` or a step) or with any model."""
+    target = run_or_model if isinstance(run_or_model, str) else Path(run_or_model)
+    return run_evaluation(target, checkpoint, from_call(settings))
+
+
+def export(run: Place, folder: Place, *, merge: bool = False, checkpoint: str | int = "latest") -> Path:
+    """Write a run's actor as a PEFT adapter, or with `merge` as a whole Transformers model."""
+    return run_export(Path(run), Path(folder), merge, checkpoint)
+
+
+def read_episodes(run: Place, step: int) -> list[Episode]:
+    """The training episodes of one step, with each turn's whole prompt rebuilt."""
+    tables = by_step(RunFolder(Path(run)).path / "episodes")
+    if step not in tables:
+        raise UsageError(f"{run} has no episodes for step {step}.")
+    return read_episode_file(tables[step])

@@ -1,0 +1,41 @@
+"""Writes a trained actor so that Transformers and PEFT load it without Etude."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from etude.core.policy import ACTOR
+from etude.core.update import Role
+from etude.engine.loading import load_model, no_progress_bars
+from etude.engine.roles import Adapters, build_roles
+from etude.engine.settings import ModelSettings
+from etude.engine.state import load_state
+
+
+def write_export(
+    folder: Path, model: ModelSettings, checkpoint: Path, merge: bool, notes: dict[str, Any]
+) -> None:
+    # In bf16, adding a small update to a weight would round much of it away.
+    base, chat = load_model(model, torch.float32)
+    roles = build_roles(base, model, [Role(ACTOR)], seed=0)
+    load_state(checkpoint, roles)
+    if isinstance(roles, Adapters) and not merge:
+        roles.save_adapter(folder)
+    else:
+        with no_progress_bars():
+            roles.merged().save_pretrained(folder)
+    chat.tokenizer.save_pretrained(folder)
+    # The policy that was trained, in place of the base model's sampling settings.
+    GenerationConfig(
+        do_sample=True,
+        temperature=notes["agent"]["temperature"],
+        top_k=0,
+        top_p=1.0,
+        bos_token_id=chat.tokenizer.bos_token_id,
+        eos_token_id=sorted(chat.stop_ids),
+        pad_token_id=chat.end_id if chat.tokenizer.pad_token_id is None else chat.tokenizer.pad_token_id,
+    ).save_pretrained(folder)
+    (folder / "etude.json").write_text(json.dumps(notes, indent=2), encoding="utf-8")

@@ -1,0 +1,173 @@
+"""The run folder: everything that a run leaves behind, and all that a resume needs."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import filelock
+import tomli_w
+
+from etude.core.episode import Episode
+from etude.core.errors import UsageError
+from etude.data.episodes import write_episodes
+from etude.run import files, layers, sources
+from etude.run.layers import Layer
+from etude.run.recipe import Recipe
+
+FORMAT_VERSION = 1
+_LIBRARIES = ("etude", "torch", "transformers", "peft", "gymnasium", "minigrid", "numpy")
+
+
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def by_step(folder: Path) -> dict[int, Path]:
+    """The entries of `folder` that are named after a step, oldest first."""
+    named = ((re.fullmatch(r"step-(\d+)(\.parquet)?", path.name), path) for path in folder.glob("step-*"))
+    return dict(sorted((int(match[1]), path) for match, path in named if match))
+
+
+def check_unused(path: Path) -> None:
+    if (path / "run.json").exists():
+        raise UsageError(
+            f"{path} already holds a run. Continue it with --resume {path}, or choose another folder."
+        )
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UsageError(f"{path} exists and is not an empty folder. Choose another.")
+    if not next(parent for parent in path.absolute().parents if parent.exists()).is_dir():
+        raise UsageError(f"{path} cannot be made, because part of that path is a file.")
+
+
+def default_path(recipe: Recipe) -> Path:
+    env = re.sub(r"\W", "", recipe.env.name.rpartition(":")[2]).lower()
+    stem = f"{env}-{recipe.method.name}-{datetime.now():%Y%m%d-%H%M%S}"
+    paths = (Path("runs", stem + (f"-{n}" if n > 1 else "")) for n in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        if not (path / "run.json").is_file():
+            raise UsageError(f"{path} is not a run folder: it has no run.json.")
+        self.path = path
+        self.info: dict[str, Any] = files.read_json(path / "run.json")
+        if self.info.get("format_version", 0) > FORMAT_VERSION:
+            raise UsageError(f"{path} was written by a newer Etude. Upgrade to open it.")
+        self.checkpoints = path / "checkpoints"
+        self.adapter = path / "adapter"
+
+    @classmethod
+    def create(cls, path: Path, recipe: Recipe, info: dict[str, Any]) -> "RunFolder":
+        def fill(folder: Path) -> None:
+            layer = recipe.to_layer()
+            originals = sources.copy_sources(layer, folder)
+            files.write_text(folder / "recipe.toml", tomli_w.dumps(layer))
+            record = {
+                "format_version": FORMAT_VERSION,
+                "libraries": library_versions(),
+                "originals": originals,
+            }
+            files.write_text(folder / "run.json", json.dumps({**record, **info}, indent=2))
+
+        check_unused(path)
+        if path.exists():  # It may be a mount point, which cannot be renamed over.
+            (path / "recipe.toml").touch(exist_ok=False)
+            fill(path)
+        else:
+            with files.atomically(path) as partial:
+                partial.mkdir()
+                fill(partial)
+        return cls(path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"Another process is training in {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def layer(self, notice: Callable[[str], None]) -> Layer:
+        """The run's settings."""
+        layer = layers.from_file(self.path / "recipe.toml")
+        sources.prefer_original_code(layer, self.info["originals"], notice)
+        return layer
+
+    def amend_recipe(self, changes: Layer) -> None:
+        file = self.path / "recipe.toml"
+        files.write_text(file, tomli_w.dumps(layers.merge(layers.read_toml(file), changes)))
+
+    def note(self, **info: Any) -> None:
+        self.info.update(info)
+        files.write_text(self.path / "run.json", json.dumps(self.info, indent=2))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return files.read_lines(self.path / "metrics.jsonl")
+
+    def evaluations(self) -> dict[int, dict[str, Any]]:
+        return {record["step"]: record for record in files.read_lines(self.path / "evaluations.jsonl")}
+
+    def best_step(self) -> int | None:
+        """The evaluated step after training began with the most success, then the most reward, then the latest."""
+        ranked = [
+            (e["success_of_all"], e["reward_mean"], s)
+            for s, e in self.evaluations().items()
+            if s and e["scored"]
+        ]
+        return max(ranked)[2] if ranked else None
+
+    def record_step(self, metrics: dict[str, Any], episodes: Sequence[Episode]) -> None:
+        self._record("metrics.jsonl", "episodes", metrics, episodes)
+
+    def record_evaluation(self, result: dict[str, Any], episodes: Sequence[Episode]) -> None:
+        self._record("evaluations.jsonl", "evaluations", result, episodes)
+
+    def rewind(self, step: int) -> None:
+        """Drop what was recorded after `step`, which is about to be done again, and what a crash left."""
+        for log, tables in (("metrics.jsonl", "episodes"), ("evaluations.jsonl", "evaluations")):
+            kept = [record for record in files.read_lines(self.path / log) if record["step"] <= step]
+            files.write_text(self.path / log, "".join(json.dumps(record) + "\n" for record in kept))
+            for later, table in by_step(self.path / tables).items():
+                if later > step:
+                    table.unlink()
+        for pattern in (f"{files.PARTIAL}*", f"*/{files.PARTIAL}*"):
+            for leftover in list(self.path.glob(pattern)):
+                files.remove(leftover)
+
+    def _record(self, log: str, tables: str, record: dict[str, Any], episodes: Sequence[Episode]) -> None:
+        with files.atomically(self.path / tables / f"{step_name(record['step'])}.parquet") as partial:
+            write_episodes(partial, episodes, record["step"])
+        files.append_line(self.path / log, record)
+
+    def checkpoint(self, which: str | int = "latest") -> Path:
+        """The checkpoint that is `latest`, `best` or of a given step."""
+        saved = by_step(self.checkpoints)
+        if not saved:
+            raise UsageError(f"{self.path} has no checkpoint yet.")
+        step = {"latest": max(saved), "best": self.best_step(), **{str(s): s for s in saved}}.get(str(which))
+        if step not in saved:
+            steps = ", ".join(map(str, saved))
+            raise UsageError(f"{self.path} has no checkpoint {which!r}. It has those of steps {steps}.")
+        return saved[step]
+
+    def prune(self, keep: int) -> None:
+        """Keep the best checkpoint, and the latest `keep`."""
+        best = self.best_step()
+        for step, checkpoint in list(by_step(self.checkpoints).items())[:-keep]:
+            if step != best:
+                files.remove(checkpoint)

@@ -1,0 +1,114 @@
+"""Settings before they are checked: read from a file, a command line or a call, and laid over each other."""
+
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import UsageError, suggest
+from etude.core.loading import reference_to, source_file
+from etude.core.settings import Typed
+from etude.data.records import read_text
+
+Layer = dict[str, Any]
+
+# `method = "grpo"` is short for `method.name = "grpo"`.
+NAMED = ("model", "env", "agent", "method")
+CODE_KEYS = (("env", "name"), ("agent", "name"), ("method", "credit"), ("method", "loss"))
+TASK_KEYS = (("env", "tasks"), ("eval", "tasks"))
+FOLDER_KEYS = (("model", "name"), ("model", "adapter"))
+RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
+MAX_RECIPE_BYTES = 2**20
+MAX_KEY_DEPTH = 16
+
+
+def from_arguments(arguments: Sequence[str]) -> Layer:
+    pairs = []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if not equals or not key:
+            raise UsageError(f"Expected key=value, but got {argument!r}.")
+        pairs.append((key, Typed(value)))
+    return _nest(pairs)
+
+
+def from_call(settings: Mapping[str, Any]) -> Layer:
+    """Keys may be dotted or nested. Classes and functions stand for their names, and None for no setting."""
+    layer = _nest([(k, os.fspath(v) if isinstance(v, os.PathLike) else v) for k, v in flatten(settings)])
+    for section, key in CODE_KEYS:
+        target = get(layer, section, key)
+        if callable(target):
+            layer[section][key] = reference_to(target)
+        elif target is not None and not isinstance(target, str):
+            raise UsageError(f"Give {section} as a class, a function or a name, not as an instance.")
+    return layer
+
+
+def from_file(recipe: str | os.PathLike[str]) -> Layer:
+    """A built-in recipe or a TOML file. Relative paths in a file start from its folder."""
+    path = RECIPES.get(str(recipe), Path(recipe))
+    if not path.exists() and not path.suffix:
+        raise UsageError(f"There is no recipe {str(recipe)!r}. {suggest(str(recipe), RECIPES)}")
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Use --resume to continue a run, or name its recipe.toml.")
+    return anchored(_nest(list(flatten(read_toml(path)))), path.parent)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, MAX_RECIPE_BYTES))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+
+
+def anchored(layer: Layer, folder: Path) -> Layer:
+    """Make the layer's paths absolute, so that they hold from any working folder."""
+    for section, key in (*CODE_KEYS, *TASK_KEYS, *FOLDER_KEYS):
+        value = get(layer, section, key)
+        if not isinstance(value, str) or not value:
+            continue
+        is_code = (section, key) in CODE_KEYS
+        file = source_file(value) if is_code else Path(value)
+        if file is None:
+            continue
+        path = Path(os.path.abspath(folder / file.expanduser()))
+        # A model that is not a folder here is on the Hub.
+        if (section, key) not in FOLDER_KEYS or os.path.isdir(path):
+            layer[section][key] = f"{path}:{value.rpartition(':')[2]}" if is_code else str(path)
+    return layer
+
+
+def merge(lower: Layer, upper: Layer) -> Layer:
+    return _nest([*flatten(lower), *flatten(upper)])
+
+
+def get(layer: Layer, section: str, key: str) -> Any:
+    return layer[section].get(key) if isinstance(layer.get(section), dict) else None
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        # Below the sections a table is a value, and its keys may hold dots of their own.
+        if isinstance(value, Mapping) and not prefix:
+            yield from flatten(value, f"{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+def _nest(pairs: Sequence[tuple[str, Any]]) -> Layer:
+    """A later pair wins, but tables are joined."""
+    layer: Layer = {}
+    for key, value in pairs:
+        *tables, last = f"{key}.name".split(".") if key in NAMED else key.split(".")
+        if len(tables) > MAX_KEY_DEPTH:
+            raise UsageError(f"The key {key:.60} is nested more than {MAX_KEY_DEPTH} deep.")
+        table = layer
+        for name in tables:
+            table = table.setdefault(name, {})
+            if not isinstance(table, dict):
+                raise UsageError(f"Cannot set {key!r}, because {name!r} is a single value.")
+        if isinstance(value, Mapping):
+            value = {**table[last], **value} if isinstance(table.get(last), dict) else dict(value)
+        table[last] = value
+    return layer

@@ -1,0 +1,130 @@
+"""The one training loop: step, record, evaluate, checkpoint.
+
+Records are written before the checkpoint that covers them. A resume drops what lies past its checkpoint
+and does those steps again.
+"""
+
+from contextlib import suppress
+from dataclasses import asdict
+
+from etude.collect.runner import Runner
+from etude.collect.scripted import ScriptedSampler, uniform
+from etude.core.errors import describe
+from etude.data.tasks import Tasks
+from etude.engine.roles import Adapters
+from etude.engine.sampler import LocalSampler
+from etude.run import files
+from etude.run.evaluation import Evaluation, evaluate_policy
+from etude.run.folder import RunFolder, by_step, step_name
+from etude.run.health import Health
+from etude.run.interrupts import finishing_first
+from etude.run.progress import Progress
+from etude.run.recipe import Recipe
+from etude.run.result import TrainResult
+from etude.run.trainer import Trainer
+
+
+class Loop:
+    def __init__(
+        self,
+        recipe: Recipe,
+        tasks: Tasks,
+        runner: Runner,
+        trainer: Trainer,
+        folder: RunFolder,
+        progress: Progress,
+    ) -> None:
+        self._recipe, self._tasks, self._runner = recipe, tasks, runner
+        self._trainer, self._folder, self._progress = trainer, folder, progress
+        self._health = Health(recipe)
+        self._between_steps = True
+        trainer.on_progress = progress.episodes
+
+    @property
+    def _step(self) -> int:
+        return self._trainer.position.step
+
+    def run(self) -> TrainResult:
+        folder, engine = self._folder, self._trainer.engine
+        if saved := by_step(folder.checkpoints):
+            self._trainer.load(saved[max(saved)])
+        folder.rewind(self._step)
+        folder.note(state="running", error=None, hardware=engine.hardware.describe(), path=engine.path.name)
+        self._progress.begin(self._recipe, folder, self._step)
+        try:
+            self._evaluate_if_due()
+            while self._step < self._recipe.steps:
+                self._train_step()
+                self._evaluate_if_due()
+            self._checkpoint()
+        except BaseException as error:
+            interrupted = isinstance(error, KeyboardInterrupt)
+            # The cause may be a full disk, and must not be hidden by a second error.
+            with suppress(Exception):
+                if self._between_steps:
+                    self._checkpoint()
+            with suppress(OSError):
+                state = "interrupted" if interrupted else "failed"
+                folder.note(state=state, error=None if interrupted else describe(error))
+            self._progress.stopped(folder, max(by_step(folder.checkpoints), default=0))
+            raise
+        folder.note(state="finished")
+        return TrainResult.of(folder)
+
+    def _train_step(self) -> None:
+        self._progress.activity(f"step {self._step + 1}")
+        episodes = self._trainer.collect()
+        with finishing_first():
+            self._between_steps = False
+            metrics = self._trainer.learn(episodes)
+            self._folder.record_step(metrics, episodes)
+            self._between_steps = True
+        self._progress.step(metrics)
+        for warning in self._health.warnings(metrics):
+            self._progress.warn(warning)
+        if self._step % self._recipe.checkpoint.every == 0:
+            self._checkpoint()
+        self._health.stop_if_failing(metrics)
+
+    def _evaluate_if_due(self) -> None:
+        every = self._recipe.eval.every
+        due = self._step in (0, self._recipe.steps) or (every and self._step % every == 0)
+        if not due or self._step in self._folder.evaluations():
+            return
+        if self._step:
+            self._checkpoint()  # This step may turn out to be the best.
+        self._progress.activity("held-out tasks")
+        engine = self._trainer.engine
+        engine.path.forget()
+        result, episodes = evaluate_policy(
+            self._recipe, self._tasks, self._runner, LocalSampler(engine), self._step, self._progress.episodes
+        )
+        if not self._step:
+            result.require_scored()
+            if all(turn.choices for episode in episodes for turn in episode.turns):
+                self._folder.note(random_success=self._random_policy().success_of_all)
+        self._folder.record_evaluation(asdict(result), episodes)
+        self._folder.prune(self._recipe.checkpoint.keep)
+        self._progress.evaluation(result)
+
+    def _random_policy(self) -> Evaluation:
+        return evaluate_policy(self._recipe, self._tasks, self._runner, ScriptedSampler(uniform), None)[0]
+
+    def _checkpoint(self) -> None:
+        folder, roles = self._folder, self._trainer.engine.roles
+        target = folder.checkpoints / step_name(self._step)
+        with finishing_first():
+            if not target.exists():
+                with files.atomically(target) as partial:
+                    partial.mkdir()
+                    self._trainer.save(partial)
+            if isinstance(roles, Adapters):
+                staging = folder.path / f"{files.PARTIAL}adapter"
+                staging.mkdir(exist_ok=True)
+                roles.save_adapter(staging)
+                for file in list(staging.iterdir()):
+                    with files.atomically(folder.adapter / file.name) as partial:
+                        file.replace(partial)
+                staging.rmdir()
+            folder.note(step=self._step)
+            folder.prune(self._recipe.checkpoint.keep)

@@ -1,0 +1,63 @@
+"""The figures of a step. A figure that has no value is null, never zero."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from etude.core.episode import Episode, scored_groups, tied
+from etude.credit.selection import entropy
+
+if TYPE_CHECKING:
+    from etude.engine.learner import Report
+
+
+def mean(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return statistics.fmean(listed) if listed else None
+
+
+def outcomes(episodes: Sequence[Episode]) -> dict[str, Any]:
+    scored = [episode for episode in episodes if not episode.failed]
+    parts = dict.fromkeys(name for episode in scored for name in episode.reward_parts)
+    return {
+        "episodes": len(episodes),
+        "scored": len(scored),
+        "failed": len(episodes) - len(scored),
+        "success": mean(episode.success for episode in scored),
+        "reward_mean": mean(episode.reward for episode in scored),
+        "reward_parts": {name: mean(e.reward_parts.get(name, 0.0) for e in scored) for name in parts},
+        "endings": dict(Counter(episode.ending for episode in episodes)),
+        "error": next((episode.error for episode in episodes if episode.failed), None),
+    }
+
+
+def sampling_figures(episodes: Sequence[Episode]) -> dict[str, Any]:
+    turns = [turn for episode in episodes for turn in episode.turns]
+    tokens = [turn.reply.tokens for turn in turns if turn.reply.tokens]
+    groups = scored_groups(episodes)
+    # Without groups to compare within, the batch as a whole is tied or not.
+    compared = [group for group in groups if len(group) > 1] or [[e for group in groups for e in group]]
+    return {
+        "turns": len(turns),
+        "tied_share": mean(tied(group) for group in compared if group),
+        "truncated_share": mean(turn.reply.stop in ("length", "context") for turn in turns),
+        "entropy": entropy(turns),
+        "tokens_seen": sum(len(t.prompt_ids) + len(t.reply_ids) for t in tokens),
+    }
+
+
+def update_figures(reports: Sequence[Report]) -> dict[str, Any]:
+    done = [report for report in reports if not report.skipped]
+    names = dict.fromkeys(["kl", "gap", *(name for report in done for name in report.figures)])
+    return {
+        "updates": len(done),
+        "updates_empty": sum(report.skipped == "empty" for report in reports),
+        "updates_nonfinite": sum(report.skipped == "nonfinite" for report in reports),
+        "turns_trained": sum(report.turns for report in done),
+        "loss": mean(report.loss for report in done),
+        "grad_norm": mean(report.grad_norm or 0.0 for report in done),
+        **{name: mean(value for report in done for value in report.figures.get(name, ())) for name in names},
+    }

@@ -1,0 +1,124 @@
+"""What a run shows while it works, on standard error: a line a step, and a live bar on a terminal."""
+
+import re
+import shlex
+import statistics
+from collections import deque
+from typing import Any, Self
+
+import rich.progress
+from rich.console import Console
+
+from etude.run.evaluation import Evaluation
+from etude.run.folder import RunFolder
+from etude.run.recipe import Recipe
+from etude.run.result import TrainResult
+
+
+def printable(text: str) -> str:
+    """Text from an environment must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h {minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m {rest:02d}s"
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def describe_evaluation(result: Evaluation) -> str:
+    low, high = result.success_interval
+    text = (
+        f"{_number(result.success, '.1%')} of {result.scored} episodes (95% interval {low:.1%} to {high:.1%})"
+    )
+    text += f", mean reward {_number(result.reward_mean, '.3f')}"
+    if result.failed:
+        text += f"; {result.failed} of {result.episodes} failed, so {result.success_of_all:.1%} of all"
+    return text
+
+
+def describe_result(result: TrainResult) -> str:
+    folder = shlex.quote(str(result.folder))
+    lines = [
+        f"Trained for {result.steps} steps, {result.episodes} episodes, in {duration(result.seconds)}.",
+        "Held-out success",
+        f"  before  {describe_evaluation(result.before)}",
+        f"  after   {describe_evaluation(result.after)}",
+    ]
+    if result.random_success is not None:
+        lines.append(f"  a random policy reaches {result.random_success:.1%}")
+    if result.best_step not in (None, result.steps):
+        lines.append(f"  step {result.best_step} did better: use it with --checkpoint best")
+    return "\n".join([*lines, f"Next: etude eval {folder}, or etude export {folder} DIR"])
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = rich.progress.Progress(
+            rich.progress.SpinnerColumn(),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=None, detail="")
+        self._recent: deque[float] = deque(maxlen=5)
+        self._steps = 0
+        self._left = ""
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(printable(text), style=style)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}", "yellow")
+
+    def activity(self, name: str) -> None:
+        self._bar.update(self._task, description=name, detail=self._left)
+
+    def episodes(self, finished: int, total: int) -> None:
+        self._bar.update(self._task, detail=f"{finished}/{total} episodes  {self._left}")
+
+    def begin(self, recipe: Recipe, folder: RunFolder, step: int) -> None:
+        self._steps = recipe.steps
+        self._bar.update(self._task, total=recipe.steps + 1, completed=step)
+        where = "{device}, {precision}".format(**folder.info["hardware"])
+        env = recipe.env.name.rpartition(":")[2]
+        self.say(f"Training {recipe.model.name} on {env} with {recipe.method.name} ({where})", "bold")
+        self.say(f"Run folder: {folder.path}" + (f", resuming after step {step}" if step else ""))
+
+    def step(self, metrics: dict[str, Any]) -> None:
+        self._recent.append(metrics["seconds"])
+        self._left = f"{duration(statistics.fmean(self._recent) * (self._steps - metrics['step']))} left"
+        self._bar.update(self._task, completed=metrics["step"])
+        self.say(
+            f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}"
+            f"  success {_number(metrics['success'], '.0%'):>4}"
+            f"  reward {_number(metrics['reward_mean'], '.2f')}"
+            f"  tied {_number(metrics['tied_share'], '.0%'):>4}"
+            f"  entropy {_number(metrics['entropy'], '.2f')}"
+            f"  {metrics['seconds']:.1f}s  {self._left}"
+        )
+
+    def evaluation(self, result: Evaluation) -> None:
+        self.say(f"held-out at step {result.step}: {describe_evaluation(result)}", "cyan")
+
+    def stopped(self, folder: RunFolder, step: int) -> None:
+        self.say(
+            f"Saved up to step {step}. Continue with: etude train --resume {shlex.quote(str(folder.path))}"
+        )

@@ -1,0 +1,72 @@
+"""Copies of the user's files in the run folder, which make the folder enough to repeat the run."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from etude.core.loading import files_behind
+from etude.run import layers
+from etude.run.layers import Layer
+
+SOURCES = "sources"
+
+
+def copy_sources(layer: Layer, folder: Path) -> dict[str, str]:
+    """Copy what `layer` refers to and point it at the copies. Returns the originals, by dotted key."""
+    originals = {}
+    homes: dict[Path, Path] = {}
+
+    def keep(file: Path, home: Path) -> str:
+        """Files from one folder stay together, so that they can still import each other."""
+        place = homes.setdefault(home, Path(SOURCES, str(len(homes) + 1) if homes else ""))
+        copy = place / file.relative_to(home)
+        (folder / copy).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / copy)
+        return copy.as_posix()
+
+    for section, key in layers.CODE_KEYS:
+        reference = layers.get(layer, section, key)
+        if reference and (files := files_behind(reference)):
+            copies = [keep(file, files[0].parent) for file in files]
+            # A script is kept for the record only, since loading it would run it.
+            if not reference.startswith("__main__:"):
+                originals[f"{section}.{key}"] = f"{files[0]}:{reference.rpartition(':')[2]}"
+                layer[section][key] = f"{copies[0]}:{reference.rpartition(':')[2]}"
+    for section, key in layers.TASK_KEYS:
+        tasks = layers.get(layer, section, key)
+        if isinstance(tasks, str):
+            originals[f"{section}.{key}"] = tasks
+            layer[section][key] = keep(Path(tasks), Path(tasks).parent)
+        elif tasks is not None:
+            layer[section][key] = f"{SOURCES}/{section}-task-list.json"
+            (folder / SOURCES).mkdir(exist_ok=True)
+            (folder / layer[section][key]).write_text(json.dumps(tasks), encoding="utf-8")
+    adapter = layers.get(layer, "model", "adapter")
+    if adapter and Path(adapter).is_dir():
+        layer["model"]["adapter"] = f"{SOURCES}/starting-adapter"
+        (folder / layer["model"]["adapter"]).mkdir(parents=True)
+        for file in Path(adapter).glob("adapter_*.*"):
+            shutil.copyfile(file, folder / layer["model"]["adapter"] / file.name)
+    return originals
+
+
+def prefer_original_code(layer: Layer, originals: dict[str, str], notice: Callable[[str], None]) -> None:
+    """Code runs from where the user keeps it, if it is still there: it may read files beside it, or be mended."""
+    for section, key in layers.CODE_KEYS:
+        original = originals.get(f"{section}.{key}")
+        if original and (file := Path(original.rpartition(":")[0])).is_file():
+            copy = Path(layer[section][key].rpartition(":")[0])
+            if copy.is_file() and copy.read_bytes() != file.read_bytes():
+                notice(
+                    f"{file} has changed since the run began. Using it as it is now; the old one is {copy}."
+                )
+            layer[section][key] = original
+
+
+def prefer_original_tasks(layer: Layer, originals: dict[str, str]) -> None:
+    """So that a resume notices an edited tasks file instead of passing over the edit."""
+    for section, key in layers.TASK_KEYS:
+        original = originals.get(f"{section}.{key}")
+        if original and Path(original).is_file():
+            layer[section][key] = original
