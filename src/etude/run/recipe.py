@@ -58,7 +58,9 @@ class Recipe(Settings):
             if isinstance(settings, Settings):
                 layer[section] = {}
                 for key, value in settings:
-                    if (key == "tasks" and isinstance(value, list)) or _fits_toml(value := _plain(settings, key)):
+                    if (key == "tasks" and isinstance(value, list)) or _fits_toml(
+                        value := _plain(settings, key)
+                    ):
                         layer[section][key] = value
                     elif value is not None and key in settings.model_fields_set:
                         raise UsageError(f"{section}.{key} must be made of numbers, text, lists and tables.")

@@ -1,0 +1,50 @@
+"""Small environments. This module imports no torch, so workers and commands load it quickly."""
+
+import random
+
+import etude
+
+
+class Cue(etude.Env):
+    """Repeat the cue, then give the other letter. Chance is 25%."""
+
+    def __init__(self, sign: float = 1.0):
+        self.sign = sign
+
+    def reset(self, task):
+        self.cue = random.Random(task.seed).choice("xy")
+        self.actions = []
+        return etude.Observation(self.cue, choices=["x", "y"])
+
+    def step(self, action):
+        self.actions.append(action)
+        if len(self.actions) == 1:
+            return etude.Step(etude.Observation("?", choices=["x", "y"]))
+        won = self.actions[0] == self.cue and action != self.cue
+        return etude.Step(etude.Observation("."), self.sign * won, done=True, success=won)
+
+
+class Dice(etude.Env):
+    """Three turns of free text or choices, with seeded observations and rewards that depend on the replies."""
+
+    def __init__(self, free: bool = False):
+        self.choices = None if free else ["1", "10", "go on", "go back"]
+
+    def reset(self, task):
+        self.rng = random.Random(task.seed)
+        self.turn = 0
+        return etude.Observation(f"roll {self.rng.randint(1, 6)}", self.choices)
+
+    def step(self, action):
+        self.turn += 1
+        pay = random.Random(f"{self.turn}{action}").random()
+        seen = etude.Observation(f"roll {self.rng.randint(1, 6)}", self.choices)
+        return etude.Step(seen, {"pay": pay, "cost": -0.1}, done=self.turn == 3, success=pay > 0.5)
+
+
+class Flat(etude.Env):
+    def reset(self, task):
+        return etude.Observation("?", choices=["x", "y", "z"])
+
+    def step(self, action):
+        return etude.Step(etude.Observation("."), 0.7, done=True)
