@@ -37,7 +37,7 @@ class CheckpointSettings(Settings):
 
 
 class Recipe(Settings):
-    steps: NonNegativeInt = 30
+    steps: NonNegativeInt = 40
     seed: int = 0
     out: str | None = None
     model: ModelSettings

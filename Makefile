@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: run test test-learning test-install lint benchmark pin
+
+run: $(READY)
+	$(BIN)/etude train $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest -q $(ARGS)
+
+test-learning: $(READY)
+	$(BIN)/pytest -q -m learning $(ARGS)
+
+test-install: $(READY)
+	$(BIN)/pytest -q -m install $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/paths.py $(ARGS)
+
+pin: $(READY)
+	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.new
+	mv constraints.new constraints.txt
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

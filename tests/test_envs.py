@@ -1,0 +1,77 @@
+"""The built-in environments and the examples."""
+
+import random
+
+import pytest
+from helpers import ROOT, play
+from minigrid.utils.baby_ai_bot import BabyAIBot
+
+import etude
+from etude.collect.scripted import ScriptedSampler
+from etude.envs.babyai import ACTIONS, BabyAI
+from etude.envs.frozenlake import FrozenLake
+
+
+@pytest.mark.parametrize(
+    "level", ["GoToObj", "GoToLocal", "PickupLoc", "PutNextLocal", "BabyAI-OpenRedDoor-v0"]
+)
+def test_minigrids_own_bot_wins_through_the_offered_choices(level, capsys):
+    words = {action: word for word, action in ACTIONS.items()}
+    for seed in range(5):
+        env = BabyAI(level)
+        seen = env.reset(etude.Task("t", seed))
+        bot, step = BabyAIBot(env._world), None
+        while not (step and step.done):
+            word = words[bot.replan()]
+            assert word in seen.choices
+            step = env.step(word)
+        assert (step.success, step.reward) == (True, 1.0)
+    assert capsys.readouterr().out == ""
+
+
+def test_the_babyai_view_tells_where_the_object_is_only_when_it_is_in_sight():
+    sightings = 0
+    for seed in range(60):
+        env = BabyAI()
+        view = env.reset(etude.Task("t", seed)).text.split("\n")[1]
+        world = env._world
+        (thing,) = world.instrs.desc.obj_set
+        offset = thing.cur_pos[0] - world.agent_pos[0], thing.cur_pos[1] - world.agent_pos[1]
+        ahead, right = (int(axis @ offset) for axis in (world.dir_vec, world.right_vec))
+        place = (
+            [f"{ahead} forward"] * (ahead > 0)
+            + [f"{right} right"] * (right > 0)
+            + [f"{-right} left"] * (right < 0)
+        )
+        if ahead >= 0 and abs(right) <= 3:
+            sightings += 1
+            assert f"a {thing.color} {thing.type} {' '.join(place)}" in view
+        else:
+            assert thing.type not in view
+    assert 15 < sightings < 50
+
+
+def test_frozenlake_moves_as_its_text_says():
+    endings = set()
+    for seed in range(200):
+        env, rng = FrozenLake(size=3), random.Random(seed)
+        step = etude.Step(env.reset(etude.Task("t", seed)))
+        while not step.done:
+            around = dict(pair.split(": ") for pair in step.observation.text.split("\n")[-1].split(", "))
+            move = rng.choice(sorted(around))
+            step = env.step(move)
+            assert (step.done, step.success) == (around[move] != "ice", around[move] == "goal")
+        endings.add(step.reward)
+    assert endings == {0.0, 1.0}
+
+
+def test_rooms_scores_the_first_room_named_in_any_wording():
+    def reader(request):
+        person = request.messages[-1]["content"].split()[-1].rstrip("?")
+        room = request.messages[0]["content"].split(f"{person} is in the ")[1].split(".")[0]
+        return f"Surely the {room.upper()}, not the attic"
+
+    env = f"{ROOT}/examples/rooms.py:Rooms"
+    assert all(episode.success for episode in play(20, ScriptedSampler(reader), env=env))
+    parrot = ScriptedSampler(lambda request: request.messages[0]["content"])
+    assert not any(episode.success for episode in play(20, parrot, env=env))

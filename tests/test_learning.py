@@ -1,0 +1,75 @@
+"""Every method learns. These run with `make test-learning`."""
+
+import pytest
+import tiny
+from helpers import lines, small_run
+from toys import Cue
+
+import etude
+from etude.methods import METHODS
+
+pytestmark = pytest.mark.learning
+
+
+def train(method, seed, **settings):
+    common = {
+        "env.name": Cue,
+        "method.name": method,
+        "method.tasks_per_step": 8,
+        "method.group_size": 8,
+        "method.learning_rate": 0.003,
+        "eval.episodes": 200,
+        "steps": 60,
+        "checkpoint.every": 100,
+    }
+    return etude.train(**small_run("run", seed=seed, **{**common, **settings}))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("method", METHODS)
+def test_a_two_turn_task_goes_from_chance_to_solved(method, seed):
+    result = train(method, seed)
+    print(f"{method} seed {seed}: {result.before.success_of_all} -> {result.after.success_of_all}")
+    assert result.before.success_of_all < 0.4 and result.after.success_of_all > 0.9
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_negated_rewards_push_success_down(method):
+    # Exploring would lead back to chance, since from the winning side every group fails alike.
+    result = train(method, 0, steps=15, **{"env.sign": -1.0, "method.explore": 0})
+    assert result.after.success_of_all < 0.1 < result.before.success_of_all
+
+
+def test_full_fine_tuning_learns():
+    assert (
+        train("gigpo", 0, **{"model.train": "full", "method.learning_rate": 0.001}).after.success_of_all > 0.9
+    )
+
+
+def test_a_recurrent_model_learns():
+    assert train("gigpo", 0, **{"model.name": tiny.model("lfm2")}).after.success_of_all > 0.9
+
+
+def test_exploring_rescues_a_cold_start():
+    class Wants(etude.Env):
+        def __init__(self, letter: str):
+            self.letter = letter
+
+        def reset(self, task):
+            return etude.Observation("?", choices=["x", "y"])
+
+        def step(self, action):
+            return etude.Step(etude.Observation("."), action == self.letter, True, action == self.letter)
+
+    # Large weights make the untrained model all but certain of one letter.
+    settings = {"model.name": tiny.model(initializer_range=2.0), "env.name": Wants, "steps": 40}
+    outcomes = {}
+    for letter in "xy":
+        for explore in (0, None):
+            out = f"{letter}-{explore}"
+            result = etude.train(
+                **small_run(out, **settings, **{"env.letter": letter, "method.explore": explore})
+            )
+            if lines(f"{out}/metrics.jsonl")[0]["success"] == 0:
+                outcomes[explore] = result.after.success_of_all
+    assert outcomes == {0: 0.0, None: 1.0}

@@ -1,0 +1,91 @@
+"""Lists of tasks, as people save them."""
+
+import json
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import etude
+from etude.data.tasks import SeededTasks, as_records, load_tasks
+
+ROWS = [
+    {"id": "a", "seed": "1", "split": "train", "question": "Café, or tea?"},
+    {"id": "b", "seed": "2", "split": "test", "question": "Two\nlines"},
+]
+CSV = 'id,seed,split,question\na,1,train,"Café, or tea?"\nb,2,test,"Two\nlines"\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+TASKS = [
+    etude.Task("a", 1, {"question": "Café, or tea?"}),
+    etude.Task("b", 2, {"question": "Two\nlines"}, "test"),
+]
+
+
+def read(name):
+    tasks = load_tasks(name)
+    return tasks.train + tasks.test
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("t.jsonl", JSONL),
+        ("t.jsonl", "\n" + JSONL.replace("}\n", "}\n \n")),
+        ("t.json", JSONL),
+        ("t.JSON", json.dumps(ROWS, indent=2)),
+        ("t.csv", CSV),
+        ("t.csv", "\n" + CSV.replace("id,seed,split", "ID, Seed ,Split") + ",,,\n\n"),
+        ("t.csv", "sep=;\n" + CSV.replace(",", ";").replace("; ", ", ")),
+        ("t.tsv", CSV.replace(",", "\t").replace("\t ", ", ")),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(name, text, newline, encoding):
+    Path(name).write_text(text, encoding=encoding, newline=newline)
+    assert read(name) == TASKS
+
+
+def test_parquet_and_python_lists():
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "t.parquet")
+    assert read("t.parquet") == read(ROWS) == read(as_records(TASKS)) == TASKS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.jsonl", b'{"a": 1}\n\n{"a": }\n', "line 3: not valid JSON"),
+        ("t.jsonl", b'{"a": 1}\n7\n', "line 2: a task must be"),
+        ("t.jsonl", b'{"seed": -1}\n', "line 1: the seed"),
+        ("t.jsonl", b'{"split": "tset"}\n', "the split is 'tset'"),
+        ("t.jsonl", b'{"split": "train"}\n', "no held-out task"),
+        ("t.json", b"[" * 100_000, "nested more than"),
+        ("t.json", b"[" * 200 + b"]" * 200, "nested more than"),
+        ("t.csv", b"q\ncaf\xe9\n", "line 2: this is not UTF-8"),
+        ("t.csv", b"My tasks\nq,a\n1,2\n", "first line must be the header"),
+        ("t.csv", b"q,a\n1,2,3\n", "line 2: a value has no column"),
+        ("t.csv", b"q,q\n1,2\n", "same name"),
+        ("t.csv", b"", "holds no tasks"),
+        ("t.parquet", b"text", "not a Parquet file"),
+        ("t.xlsx", b"", "expected a .jsonl"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_is_refused_with_its_line(name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(etude.UsageError, match=message):
+        load_tasks(name)
+
+
+def test_an_unmarked_list_is_split_by_content():
+    rows = [{"id": f"{n}-{copy}", "question": n} for n in range(20) for copy in range(2)]
+    tasks, backwards = load_tasks(rows), load_tasks(rows[::-1])
+    assert (len(tasks.train), len(tasks.test), tasks.overlap) == (32, 8, 0)
+    assert set(tasks.test) == set(backwards.test)
+
+
+def test_seeded_training_tasks_never_meet_held_out_ones():
+    tasks = SeededTasks()
+    seeds = {tasks.training(position, seed).seed for position in range(1000) for seed in range(3)}
+    assert len(seeds) == 3000 and min(seeds) > max(task.seed for task in tasks.held_out(10_000))
