@@ -1,6 +1,7 @@
-"""Two questions about a short story, answered in free text. Train with: etude train env=examples/rooms.py:Rooms
+"""Two questions about a short story, answered in free text.
 
-Any wording will do: the first room that a reply mentions is its answer.
+Any wording will do: the first room that a reply mentions is its answer. Words cost a little reward, which
+has no bearing on success. Train with: etude train env=examples/rooms.py:Rooms
 """
 
 import random
@@ -26,6 +27,7 @@ class Rooms(etude.Env):
         room = self.rooms[self.to_ask.pop(0)]
         right = named is not None and named[0] == room
         self.all_right &= right
+        reward = {"answer": right / 2, "words": -len(action.split()) / 200}
         if self.to_ask:
-            return etude.Step(etude.Observation(f"Where is {self.to_ask[0]}?"), reward=right / 2)
-        return etude.Step(etude.Observation("Thanks."), reward=right / 2, done=True, success=self.all_right)
+            return etude.Step(etude.Observation(f"Where is {self.to_ask[0]}?"), reward)
+        return etude.Step(etude.Observation("Thanks."), reward, done=True, success=self.all_right)

@@ -25,7 +25,7 @@ class Cue(etude.Env):
 
 
 class Dice(etude.Env):
-    """Three turns of free text or choices, with seeded observations and rewards that depend on the replies."""
+    """Three turns of free text or choices, with seeded observations and rewards that follow the replies."""
 
     def __init__(self, free: bool = False):
         self.choices = None if free else ["1", "10", "go on", "go back"]

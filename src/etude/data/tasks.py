@@ -80,7 +80,7 @@ def load_tasks(listed: str | Sequence[Any] | None, held_out: str | Sequence[Any]
         test = [replace(task, split="test") for task, _ in _parse(held_out, "eval.tasks")]
         return ListedTasks([task for task in tasks if task.split == "train"], test)
     if not any(has_split for _, has_split in marked):
-        # Chosen by content, so that neither the file's order nor the run's seed matters and copies stay together.
+        # Chosen by content, so that order and seed do not matter and copies stay together.
         contents = sorted({_content(task) for task in tasks}, key=derive)
         chosen = set(contents[: max(1, round(HELD_OUT_SHARE * len(contents)))])
         tasks = [replace(task, split="test") if _content(task) in chosen else task for task in tasks]

@@ -63,9 +63,9 @@ class Layout:
 
 
 def _form_blocks(spans: Sequence[Span], call_cost: int) -> list[list[Span]]:
-    """A span joins the block before it while the masked-out pairs cost less than a call of its own."""
+    """A span joins the block before it while the block's masked-out pairs cost less than one more call."""
     blocks: list[list[Span]] = []
-    queries = keys = 0
+    queries = keys = wasted = 0
     for whole in spans:
         for start in range(whole.start, len(whole.path), MAX_BLOCK_QUERIES):
             span = Span(whole.path[: start + MAX_BLOCK_QUERIES], start)
@@ -73,13 +73,14 @@ def _form_blocks(spans: Sequence[Span], call_cost: int) -> list[list[Span]]:
             overlap = min(len(last), len(span.path))
             shared = int((last[:overlap] == span.path[:overlap]).sum())
             own = len(span.path) - shared
-            wasted = queries * own + span.size * (keys - shared)
-            if blocks and queries + span.size <= MAX_BLOCK_QUERIES and wasted <= call_cost + 4 * shared:
+            # Sharing a block also saves gathering the shared keys again, worth about four pairs each.
+            wasted += queries * own + span.size * (keys - shared) - 4 * shared
+            if blocks and queries + span.size <= MAX_BLOCK_QUERIES and wasted <= call_cost:
                 blocks[-1].append(span)
                 queries, keys = queries + span.size, keys + own
             else:
                 blocks.append([span])
-                queries, keys = span.size, len(span.path)
+                queries, keys, wasted = span.size, len(span.path), 0
     return blocks
 
 

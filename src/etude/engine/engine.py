@@ -22,7 +22,7 @@ from etude.engine.tree import Ids
 
 
 class Engine:
-    """`versions` counts each role's updates. `fallback` says why the probe chose the plain path, if it did."""
+    """`versions` counts each role's updates. `fallback` is why the probe chose the plain path."""
 
     def __init__(
         self,

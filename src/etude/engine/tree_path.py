@@ -87,7 +87,8 @@ class TreePath:
     def _extend_pack(self, model: Any, waiting: list[Ids]) -> Tensor:
         """Take contexts off the end of `waiting` while they fit, and return their states."""
         tokens: list[int] = []
-        spans, ends = [], []
+        spans: list[Span] = []
+        ends: list[int] = []
         while waiting and len(tokens) < self._pack_tokens:
             held = self._index.match(waiting[-1])
             if not self._index.make_room(len(waiting[-1]) - len(held)):

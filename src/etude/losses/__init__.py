@@ -1,1 +1,1 @@
-"""Functions on tensors, written with tensor methods so that they import without torch. Private: import from `etude`."""
+"""Losses, written with tensor methods so that they import without torch. Private: import from `etude`."""

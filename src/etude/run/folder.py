@@ -123,7 +123,7 @@ class RunFolder:
         return {record["step"]: record for record in files.read_lines(self.path / "evaluations.jsonl")}
 
     def best_step(self) -> int | None:
-        """The evaluated step after training began with the most success, then the most reward, then the latest."""
+        """Of the evaluated steps after 0: the most success, then the most reward, then the latest."""
         ranked = [
             (e["success_of_all"], e["reward_mean"], s)
             for s, e in self.evaluations().items()

@@ -39,8 +39,8 @@ class Health:
         elif metrics["success"] < 1:
             yield (
                 "tied",
-                "No learning signal: every group tied. If this lasts, raise method.explore, method.group_size "
-                "or env.max_turns, or reward partial progress.",
+                "No learning signal: every group tied. If this lasts, raise method.explore, "
+                "method.group_size or env.max_turns, or reward partial progress.",
             )
         elif not self._had_signal:
             yield "solved", "No learning signal: every group tied, since every episode already succeeds."

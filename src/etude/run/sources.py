@@ -52,7 +52,7 @@ def copy_sources(layer: Layer, folder: Path) -> dict[str, str]:
 
 
 def prefer_original_code(layer: Layer, originals: dict[str, str], notice: Callable[[str], None]) -> None:
-    """Code runs from where the user keeps it, if it is still there: it may read files beside it, or be mended."""
+    """Code runs from its own place if it is still there: it may read files beside it, or be mended."""
     for section, key in layers.CODE_KEYS:
         original = originals.get(f"{section}.{key}")
         if original and (file := Path(original.rpartition(":")[0])).is_file():
