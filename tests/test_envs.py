@@ -8,6 +8,7 @@ from minigrid.utils.baby_ai_bot import BabyAIBot
 
 import etude
 from etude.collect.scripted import ScriptedSampler
+from etude.core.loading import load
 from etude.envs.babyai import ACTIONS, BabyAI
 from etude.envs.frozenlake import FrozenLake
 
@@ -65,13 +66,15 @@ def test_frozenlake_moves_as_its_text_says():
     assert endings == {0.0, 1.0}
 
 
-def test_rooms_scores_the_first_room_named_in_any_wording():
-    def reader(request):
-        person = request.messages[-1]["content"].split()[-1].rstrip("?")
-        room = request.messages[0]["content"].split(f"{person} is in the ")[1].split(".")[0]
-        return f"Surely the {room.upper()}, not the attic"
+def test_customs_takes_any_wording_and_holds_items_out():
+    reference = f"{ROOT}/examples/customs.py:Customs"
+    food, goods = (load(reference.replace("Customs", name), "env") for name in ("FOOD", "GOODS"))
+    assert not set(f"{food['train']} {goods['train']}".split()) & set(f"{food['test']} {goods['test']}".split())
 
-    env = f"{ROOT}/examples/rooms.py:Rooms"
-    assert all(episode.success for episode in play(20, ScriptedSampler(reader), env=env))
-    parrot = ScriptedSampler(lambda request: request.messages[0]["content"])
-    assert not any(episode.success for episode in play(20, parrot, env=env))
+    def officer(request):
+        item = request.messages[-1]["content"].split()[-2]
+        return "I know: NO, not yes." if item in food["train"].split() else "Nothing against it, yes."
+
+    assert all(episode.success for episode in play(20, ScriptedSampler(officer), env=reference))
+    lenient = play(200, ScriptedSampler(lambda request: "yes"), env=reference)
+    assert 30 < sum(episode.success for episode in lenient) < 70
