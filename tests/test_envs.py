@@ -8,7 +8,6 @@ from minigrid.utils.baby_ai_bot import BabyAIBot
 
 import etude
 from etude.collect.scripted import ScriptedSampler
-from etude.core.loading import load
 from etude.envs.babyai import ACTIONS, BabyAI
 from etude.envs.frozenlake import FrozenLake
 
@@ -66,15 +65,14 @@ def test_frozenlake_moves_as_its_text_says():
     assert endings == {0.0, 1.0}
 
 
-def test_customs_takes_any_wording_and_holds_items_out():
-    reference = f"{ROOT}/examples/customs.py:Customs"
-    food, goods = (load(reference.replace("Customs", name), "env") for name in ("FOOD", "GOODS"))
-    assert not set(f"{food['train']} {goods['train']}".split()) & set(f"{food['test']} {goods['test']}".split())
+def test_the_gate_takes_any_wording_and_no_constant_reply_passes_it():
+    gate = f"{ROOT}/examples/gate.py:Gate"
 
-    def officer(request):
-        item = request.messages[-1]["content"].split()[-2]
-        return "I know: NO, not yes." if item in food["train"].split() else "Nothing against it, yes."
+    def keeper(request):
+        return (
+            "I know: NO, not yes." if "is red" in request.messages[-1]["content"] else "Nothing wrong, yes."
+        )
 
-    assert all(episode.success for episode in play(20, ScriptedSampler(officer), env=reference))
-    lenient = play(200, ScriptedSampler(lambda request: "yes"), env=reference)
+    assert all(episode.success for episode in play(20, ScriptedSampler(keeper), env=gate))
+    lenient = play(200, ScriptedSampler(lambda request: "yes"), env=gate)
     assert 30 < sum(episode.success for episode in lenient) < 70

@@ -96,6 +96,8 @@ def test_a_bad_setting_is_named(word, message):
         ({"env.level": "GoToObject"}, etude.UsageError, "Did you mean"),
         ({"env.tasks": "missing.jsonl"}, etude.UsageError, "no file"),
         ({"env.tasks": ["only one"]}, etude.UsageError, "No task is left"),
+        ({"env.tasks": [{"a": {1, 2}}]}, etude.UsageError, "only JSON values"),
+        ({"env.tasks": 7}, etude.UsageError, "env.tasks"),
         ({"env": etude.Env}, etude.RunError, "needs a reset"),
         ({"env": etude.Env()}, etude.UsageError, "instance"),
     ],

@@ -79,7 +79,7 @@ def files_behind(reference: str) -> list[Path]:
 
 def _import(name: str) -> ModuleType:
     # An installed command, unlike `python -m`, does not look in the working folder.
-    if str(Path.cwd()) not in sys.path:
+    if name.partition(".")[0] not in sys.modules and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     return importlib.import_module(name)
 

@@ -94,12 +94,18 @@ def as_records(tasks: Iterable[Any]) -> list[Any]:
     """A list given in Python, as the records that a file would hold."""
     tasks = list(tasks)
     marked = any(isinstance(task, Task) and task.split != "train" for task in tasks)
-    return [
+    records = [
         {"id": t.id, "seed": t.seed, "data": dict(t.data), **({"split": t.split} if marked else {})}
         if isinstance(t, Task)
         else t
         for t in tasks
     ]
+    try:
+        return json.loads(json.dumps(records))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"Tasks are saved with the run, so they must hold only JSON values: {error}"
+        ) from None
 
 
 def _content(task: Task) -> str:

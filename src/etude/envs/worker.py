@@ -42,7 +42,7 @@ class Worker:
     def __init__(self, factory: bytes) -> None:
         self._greeting: tuple[list[str], bytes] | None = (sys.path, factory)
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__],
+            [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,

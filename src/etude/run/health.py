@@ -7,6 +7,7 @@ from etude.core.errors import RunError
 from etude.run.recipe import Recipe
 
 REPEAT_AFTER_STEPS = 10
+TIED_STEPS_TO_WARN = 3
 MAX_GAP = 0.2
 
 
@@ -14,7 +15,7 @@ class Health:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._warned_at: dict[str, int] = {}
-        self._failed_steps = 0
+        self._failed_steps = self._tied_steps = 0
         self._had_signal = False
 
     def warnings(self, metrics: dict[str, Any]) -> list[str]:
@@ -34,16 +35,18 @@ class Health:
             )
 
     def _findings(self, metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
-        if metrics["tied_share"] != 1:
-            self._had_signal |= metrics["tied_share"] is not None
-        elif metrics["success"] < 1:
-            yield (
-                "tied",
-                "No learning signal: every group tied. If this lasts, raise method.explore, "
-                "method.group_size or env.max_turns, or reward partial progress.",
-            )
-        elif not self._had_signal:
-            yield "solved", "No learning signal: every group tied, since every episode already succeeds."
+        self._tied_steps = self._tied_steps + 1 if metrics["tied_share"] == 1 else 0
+        self._had_signal |= metrics["tied_share"] not in (1, None)
+        # Late in a run a single tied step is ordinary.
+        if self._tied_steps >= (TIED_STEPS_TO_WARN if self._had_signal else 1):
+            if metrics["success"] < 1:
+                yield (
+                    "tied",
+                    "No learning signal: every group tied. If this lasts, raise method.explore, "
+                    "method.group_size or env.max_turns, or reward partial progress.",
+                )
+            elif not self._had_signal:
+                yield "solved", "No learning signal: every group tied, since every episode already succeeds."
         if metrics["failed"]:
             yield (
                 "failed",

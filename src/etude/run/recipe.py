@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ class CheckpointSettings(Settings):
 
 
 class Recipe(Settings):
-    steps: NonNegativeInt = 40
+    steps: NonNegativeInt = 80
     seed: int = 0
     out: str | None = None
     model: ModelSettings
@@ -75,8 +75,9 @@ def resolve(base: Layer, overrides: Layer) -> Recipe:
         if key not in Recipe.model_fields:
             raise UsageError(f"Unknown setting {key!r}. {_suggest_anywhere(key)}")
     for section, key in layers.TASK_KEYS:
-        if not isinstance(layers.get(values, section, key), str | None):
-            values[section][key] = as_records(values[section][key])
+        tasks = layers.get(values, section, key)
+        if isinstance(tasks, Iterable) and not isinstance(tasks, str | Mapping):
+            values[section][key] = as_records(tasks)
     parsers: dict[str, Callable[[dict[str, Any]], Settings]] = {
         "method": _method,
         "model": _model,
