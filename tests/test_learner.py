@@ -12,7 +12,7 @@ from etude.core.policy import ACTOR, Tokens
 from etude.core.update import Example, Role, Update
 from etude.engine.learner import Learner
 from etude.losses.aggregation import weigh
-from etude.losses.policy_gradient import Clipped, Likelihood, PolicyLoss
+from etude.losses.policy_gradient import Clipped, Likelihood, PolicyLoss, unlikelihood
 
 EXAMPLES = [
     Example(tokens=turn, advantage=(-1.0) ** n * (n % 3), episode=n % 6, pair=n % 3)
@@ -130,3 +130,15 @@ def test_an_update_moves_only_the_role_that_it_names(train):
     for role, reply in zip(roles, replies, strict=True):
         assert engine.logprobs(role.name, [reply.tokens])[0] == pytest.approx(reply.tokens.logprobs, abs=1e-4)
     assert [reply.tokens.version for reply in replies] == [0, 1]
+
+
+def test_the_opening_penalty_acts_on_the_first_token_and_does_not_fade_with_certainty():
+    long, short = Tokens((5,), (6, 7, 8), (-1.0,) * 3), Tokens((5,), (6,), (-1.0,))
+    first, second = (
+        gradient([Example(tokens=t, opening_penalty=1.0)], PolicyLoss(Likelihood()))[0] for t in (long, short)
+    )
+    assert first.abs().max() > 1e-4
+    torch.testing.assert_close(first, second, atol=1e-6, rtol=1e-4)
+    logits = torch.tensor([9.0, 0.0], requires_grad=True)
+    unlikelihood(logits.log_softmax(0)[0]).backward()
+    assert logits.grad.tolist() == pytest.approx([1, -1], abs=0.02)

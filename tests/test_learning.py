@@ -19,7 +19,7 @@ def train(method, seed, **settings):
         "method.group_size": 8,
         "method.learning_rate": 0.003,
         "eval.episodes": 200,
-        "steps": 60,
+        "steps": 30,
         "checkpoint.every": 100,
     }
     return etude.train(**small_run("run", seed=seed, **{**common, **settings}))

@@ -33,7 +33,7 @@ def evaluate(loss, examples, logprobs, entropy=0.0):
     old = torch.tensor([p for e in examples for p in e.old_logprobs or e.tokens.logprobs])
     fields = {
         name: torch.tensor([float(getattr(examples[n], name)) for n in owners])
-        for name in ("advantage", "entropy_bonus", "weight")
+        for name in ("advantage", "entropy_bonus", "opening_penalty", "weight")
     }
     reference = torch.tensor([p for e in examples for p in e.reference_logprobs or ()])
     batch = TokenBatch(
@@ -217,7 +217,7 @@ def test_dapo_samples_until_its_batch_is_untied():
     assert [example.weight for example in update.examples] == [0.25] * 4
     hopeless = Table([[0.0, 0.0]] * 99)
     (update,) = method.updates(method.collect(hopeless), hopeless)
-    assert hopeless.drawn == 20 and all(example.entropy_bonus for example in update.examples)
+    assert hopeless.drawn == 20 and all(example.opening_penalty for example in update.examples)
 
 
 def test_dapo_clips_higher_and_penalises_overlong_replies():
@@ -273,16 +273,17 @@ def test_the_entropy_bonus_lowers_the_loss():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_only_groups_that_fail_alike_explore(method):
-    def bonuses(episodes):
-        return {e.entropy_bonus for e in updates(method, episodes, explore=0.5, entropy=0)[0].examples}
+    def pushes(episodes):
+        examples = updates(method, episodes, explore=0.5, entropy=0)[0].examples
+        return {(example.entropy_bonus, example.opening_penalty) for example in examples}
 
-    assert bonuses([episode(0.0), episode(0.0)]) == {0.5}
-    assert bonuses([episode(0.0), episode(1.0)]) == {0}
-    assert bonuses([episode(1.0, success=True)] * 2) <= {0}
+    assert pushes([episode(0.0), episode(0.0)]) == {(0, 0.5)}
+    assert pushes([episode(0.0), episode(1.0)]) == {(0, 0)}
+    assert pushes([episode(1.0, success=True)] * 2) <= {(0, 0)}
     stuck = episode(0.0)
     wild = replace(stuck.turns[0], reply=etude.Reply("", tokens=Tokens((5,), (6,), (-3.0,))))
-    assert bonuses([replace(stuck, turns=(wild,))] * 2) <= {0}
-    assert bonuses([replace(stuck, turns=(replace(wild, choices=("a", "b")),))] * 2) == {0.5}
+    assert pushes([replace(stuck, turns=(wild,))] * 2) <= {(0, 0)}
+    assert pushes([replace(stuck, turns=(replace(wild, choices=("a", "b")),))] * 2) == {(0.5, 0)}
 
 
 def test_old_logprobs_come_from_the_learner_when_the_gap_nears_the_clip():

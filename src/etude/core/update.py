@@ -31,11 +31,13 @@ class Example:
     `weight` multiplies the loss of each of its tokens and already holds the whole update's denominator,
     so the loss is a plain sum however the examples are packed. `episode` and `pair` name the units that
     it belongs to. The log-probability lists have one entry for each decision.
+    `opening_penalty` applies to the first decision alone.
     """
 
     tokens: Tokens
     advantage: float = 0.0
     entropy_bonus: float = 0.0
+    opening_penalty: float = 0.0
     weight: float = 1.0
     episode: int = 0
     pair: int = 0
@@ -57,6 +59,7 @@ class TokenBatch:
     reference_logprob: Tensor | None
     advantage: Tensor
     entropy_bonus: Tensor
+    opening_penalty: Tensor
     weight: Tensor
     unit: Tensor
 

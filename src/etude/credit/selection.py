@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from etude.core.episode import Group, Turn, tied
 
-# Free text this uncertain, in nats a token, is varied enough. More would only wear down its language.
-MAX_TEXT_ENTROPY = 1.0
+# A first token this uncertain, in nats, is varied enough. More would only wear down the language.
+MAX_OPENING_ENTROPY = 1.0
 
 
 def most_varied(groups: Sequence[Group], share: float) -> list[Group]:
@@ -21,9 +21,13 @@ def entropy(turns: Sequence[Turn]) -> float | None:
     return -statistics.fmean(values) if values else None
 
 
-def stuck_turns(group: Group) -> list[list[bool]]:
-    """Where only exploring can help: in a group whose episodes all did equally badly."""
-    stuck = tied(group) and not any(episode.success for episode in group)
-    text = [turn for episode in group for turn in episode.turns if not turn.choices]
-    narrow = stuck and (entropy(text) or 0.0) < MAX_TEXT_ENTROPY
-    return [[stuck if turn.choices else narrow for turn in episode.turns] for episode in group]
+def stuck(group: Group) -> bool:
+    """Only exploring can help a group whose episodes all did equally badly."""
+    return tied(group) and not any(episode.success for episode in group)
+
+
+def opens_alike(group: Group) -> bool:
+    """Whether the group's free-text replies begin predictably."""
+    turns = (turn for episode in group for turn in episode.turns if not turn.choices)
+    openings = [turn.reply.tokens.logprobs[0] for turn in turns if turn.reply.tokens]
+    return bool(openings) and -statistics.fmean(openings) < MAX_OPENING_ENTROPY

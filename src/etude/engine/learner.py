@@ -111,6 +111,9 @@ def _evaluate(loss: Loss, examples: list[Example], scores: Tensor, version: int,
             reference_logprob=per_token(references) if all(references) else None,
             advantage=per_turn(example.advantage for example in examples),
             entropy_bonus=per_turn(example.entropy_bonus for example in examples),
+            opening_penalty=per_token(
+                [e.opening_penalty] + [0.0] * (count - 1) for e, count in zip(examples, counts, strict=True)
+            ),
             weight=per_turn(example.weight for example in examples),
             unit=unit,
         )

@@ -1,4 +1,4 @@
-"""Objectives that give a loss for each token, and the loss that adds KL and entropy to one of them."""
+"""Objectives that give a loss for each token, and the loss that adds KL and exploration to one of them."""
 
 from __future__ import annotations
 
@@ -102,17 +102,26 @@ class PolicyLoss:
         return self.objective.unit
 
     def acts_on(self, example: Example) -> bool:
-        return bool(self.kl or example.entropy_bonus or self.objective.acts_on(example))
+        return bool(
+            self.kl or example.entropy_bonus or example.opening_penalty or self.objective.acts_on(example)
+        )
 
     def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
         loss, figures = self.objective(batch)
-        loss = loss - batch.entropy_bonus * batch.entropy
+        loss = (
+            loss - batch.entropy_bonus * batch.entropy + batch.opening_penalty * unlikelihood(batch.logprob)
+        )
         figures["kl_old"] = k3(batch.old_logprob, batch.logprob.detach())
         if self.kl:
             assert batch.reference_logprob is not None
             figures["kl"] = k3(batch.logprob, batch.reference_logprob)
             loss = loss + self.kl * figures["kl"]
         return (batch.weight * loss).sum(), figures
+
+
+def unlikelihood(logprob: Tensor) -> Tensor:
+    """-log(1 - p). Unlike entropy's, its gradient in the logits does not vanish as p nears 1."""
+    return -(1e-6 - logprob.expm1()).log()
 
 
 def k3(logprob: Tensor, other: Tensor) -> Tensor:

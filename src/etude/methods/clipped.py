@@ -126,4 +126,5 @@ class Loop(ClippedMethod):
         return leave_one_out(group)
 
     def keeps(self, example: Example) -> bool:
-        return abs(example.advantage) >= self.min_advantage or example.entropy_bonus > self.entropy
+        exploring = example.entropy_bonus > self.entropy or example.opening_penalty > 0
+        return abs(example.advantage) >= self.min_advantage or exploring

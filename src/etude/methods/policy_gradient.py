@@ -1,5 +1,6 @@
 """The frame that on-policy methods share: select groups, credit their turns, and learn in minibatches."""
 
+import itertools
 import math
 import random
 import statistics
@@ -16,7 +17,7 @@ from etude.core.policy import ACTOR, REFERENCE
 from etude.core.seeds import derive
 from etude.core.update import Example, Role, Update, active
 from etude.credit.baselines import Advantages
-from etude.credit.selection import stuck_turns
+from etude.credit.selection import opens_alike, stuck
 from etude.credit.shaping import penalise
 from etude.credit.user import user_credit
 from etude.losses.aggregation import Aggregation, weigh
@@ -87,7 +88,8 @@ class PolicyGradient(Method):
         objective = UserObjective(load(self.loss, "method.loss")) if self.loss else self.objective()
         loss = PolicyLoss(objective, self.kl if self.kl_in == "loss" else 0.0)
 
-        batches = self._minibatches(self._examples(groups, context), context)
+        numbers = itertools.count()
+        batches = self._minibatches([self._examples(group, numbers, context) for group in groups], context)
         batches = [active(self.weigh(batch, context), loss) for batch in batches]
         # Both are read before the first update, and in the packs that the updates will use.
         if loss.kl:
@@ -97,29 +99,27 @@ class PolicyGradient(Method):
         for batch in batches:
             yield Update(ACTOR, batch, loss)
 
-    def _examples(self, groups: list[Group], context: Context) -> list[list[list[Example]]]:
-        """By group and episode."""
-        examples: list[list[list[Example]]] = []
-        number = 0
-        for group in groups:
-            rule = load(self.credit, "method.credit") if self.credit else None
-            credit = user_credit(rule, group) if rule else self.advantages(group, context)
-            examples.append([])
-            for episode, advantages, stuck in zip(group, credit, stuck_turns(group), strict=True):
-                number += 1
-                examples[-1].append(
-                    [
-                        Example(
-                            tokens=turn.reply.tokens,
-                            advantage=advantage,
-                            entropy_bonus=self.entropy + self.explore * exploring,
-                            episode=number,
-                        )
-                        for turn, advantage, exploring in zip(episode.turns, advantages, stuck, strict=True)
-                        if turn.reply.tokens
-                    ]
+    def _examples(self, group: Group, numbers: Iterator[int], context: Context) -> list[list[Example]]:
+        """By episode. `numbers` names the episodes."""
+        rule = load(self.credit, "method.credit") if self.credit else None
+        credit = user_credit(rule, group) if rule else self.advantages(group, context)
+        # In free text the cheapest entropy is rambling, so a stuck group is pushed to begin otherwise.
+        for_choices = self.explore if stuck(group) else 0.0
+        for_text = for_choices if opens_alike(group) else 0.0
+        return [
+            [
+                Example(
+                    tokens=turn.reply.tokens,
+                    advantage=advantage,
+                    entropy_bonus=self.entropy + (for_choices if turn.choices else 0.0),
+                    opening_penalty=0.0 if turn.choices else for_text,
+                    episode=number,
                 )
-        return examples
+                for turn, advantage in zip(episode.turns, advantages, strict=True)
+                if turn.reply.tokens
+            ]
+            for episode, advantages, number in zip(group, credit, numbers, strict=False)
+        ]
 
     def _minibatches(self, groups: list[list[list[Example]]], context: Context) -> list[list[Example]]:
         """Groups are shuffled whole, so that episodes which share tokens share a minibatch."""
