@@ -61,15 +61,13 @@ def test_exploring_rescues_a_cold_start():
         def step(self, action):
             return etude.Step(etude.Observation("."), action == self.letter, True, action == self.letter)
 
-    # Large weights make the untrained model all but certain of one letter.
-    settings = {"model.name": tiny.model(initializer_range=2.0), "env.name": Wants, "steps": 40}
-    outcomes = {}
-    for letter in "xy":
-        for explore in (0, None):
-            out = f"{letter}-{explore}"
-            result = etude.train(
-                **small_run(out, **settings, **{"env.letter": letter, "method.explore": explore})
-            )
-            if lines(f"{out}/metrics.jsonl")[0]["success"] == 0:
-                outcomes[explore] = result.after.success_of_all
-    assert outcomes == {0: 0.0, None: 1.0}
+    def run(out, letter, **settings):
+        settings |= {"model.name": tiny.model(initializer_range=0.3), "env.name": Wants, "env.letter": letter}
+        return etude.train(**small_run(out, steps=30, **{"eval.episodes": 50, **settings}))
+
+    # Reinforcing every reply that did no worse than its group makes the policy all but certain of one letter.
+    run("certain", "x", **{"method.loss": lambda batch: -batch.logprob * (batch.advantage >= 0)})
+    certain = {"model.adapter": "certain/adapter"}
+    letter = "y" if lines("certain/metrics.jsonl")[-1]["success"] else "x"
+    assert run("without", letter, **certain, **{"method.explore": 0}).after.success_of_all == 0
+    assert run("with", letter, **certain).after.success_of_all > 0.9
