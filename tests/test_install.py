@@ -20,7 +20,9 @@ def test_the_quick_start_runs_from_an_install(source):
         )
     package = next(Path("dist").glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
     venv.create("env", with_pip=True)
-    subprocess.run(["env/bin/pip", "install", "-q", "-c", ROOT / "constraints.txt", package], check=True)
+    subprocess.run(
+        ["env/bin/pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", package], check=True
+    )
     result = json.loads(subprocess.check_output(["env/bin/etude", "train", "--json"]))
     print(f"{source}: {result['before']['success_of_all']} -> {result['after']['success_of_all']}")
     assert result["episodes"] <= 1500 and result["after"]["success_of_all"] >= 0.9
