@@ -10,7 +10,8 @@ from helpers import lines, small_run
 import etude
 from etude.core.policy import ACTOR, Tokens
 from etude.core.update import Example, Role, Update
-from etude.engine import attention, probe, tree_path
+from etude.engine import probe, tree_path
+from etude.engine.attention.cpu import CpuAttention
 from etude.engine.learner import Learner
 from etude.engine.tree import cut, merge
 from etude.losses.aggregation import weigh
@@ -104,8 +105,7 @@ def test_long_trees_are_split_into_blocks_with_the_same_result():
 def test_attention_cost_is_linear_in_the_number_of_branches():
     def pairs(branches):
         tree = merge([(0,) * 20 + (n,) * 50 for n in range(1, branches + 1)])
-        layout = attention.Layout(tree.spans, torch.device("cpu"))
-        return sum(q * k for q, k in zip(layout.query_counts, layout.key_counts, strict=True))
+        return sum(block.mask.numel() for block in CpuAttention(tree.spans, None, torch.float32).blocks)
 
     assert pairs(100) < 11 * pairs(10)
 
@@ -117,9 +117,9 @@ def test_a_tree_holds_each_prefix_once_and_packs_keep_their_budget(seed):
     assert len(tree.tokens) == len({s[: n + 1] for s in sequences for n in range(len(s))})
     assert [tuple(tree.tokens[i] for i in path) for path in tree.paths] == sequences
     packs = cut(sequences, 15)
-    assert sorted(i for pack in packs for i in pack) == list(range(len(sequences)))
-    for members in ([sequences[i] for i in pack] for pack in packs):
-        assert len(merge(members).tokens) <= max(15, *map(len, members))
+    assert sorted(i for pack in packs for i in pack.members) == list(range(len(sequences)))
+    for members in ([sequences[i] for i in pack.members] for pack in packs):
+        assert len(merge(members).tokens) <= 15 + max(map(len, members))
 
 
 def test_equal_contexts_and_earlier_turns_are_computed_once():

@@ -96,8 +96,12 @@ def score(
     temperatures: Sequence[float],
     targets: Sequence[int],
     with_entropy: bool,
+    fixed_head: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probability of each target, and the entropy of its distribution (zero unless asked for)."""
+    """The log-probability of each target, and the entropy of its distribution (zero unless asked for).
+
+    `fixed_head` says that no weight behind `logits` needs a gradient.
+    """
 
     def run(chunk: _Chunk, part: Tensor) -> Tensor:
         wanted = [targets[row] for row in chunk.rows]
@@ -109,11 +113,23 @@ def score(
         finite = logprobs if chunk.barred is None else logprobs.masked_fill(chunk.barred, 0.0)
         return torch.stack([chosen, -(logprobs.exp() * finite).sum(-1)], dim=1)
 
+    def linearised(chunk: _Chunk, part: Tensor) -> Tensor:
+        """Each score depends on one state, so one backward pass finds all the slopes. Only they are kept."""
+        copy = part.detach().requires_grad_()
+        scores = run(chunk, copy)
+        (slopes,) = torch.autograd.grad(scores[:, 0].sum(), copy)
+        change = ((part - part.detach()).float() * slopes).sum(-1)
+        return scores.detach() + torch.stack([change, torch.zeros_like(change)], dim=1)
+
     results, order = [], []
     for chunk, part in _chunks(states, allowed, temperatures):
-        # Autograd would keep every chunk's logits for the backward pass, so they are computed again there.
-        again = chunk.ids is None and len(allowed) > CHUNK_ROWS and torch.is_grad_enabled()
-        results.append(checkpoint(run, chunk, part, use_reentrant=False) if again else run(chunk, part))
+        # Autograd would keep every chunk's logits for the backward pass.
+        if chunk.ids is not None or len(allowed) <= CHUNK_ROWS or not torch.is_grad_enabled():
+            results.append(run(chunk, part))
+        elif fixed_head and not with_entropy:
+            results.append(linearised(chunk, part))
+        else:
+            results.append(checkpoint(run, chunk, part, use_reentrant=False))
         order += chunk.rows
     both = torch.cat(results).index_select(0, torch.tensor(order, device=states.device).argsort())
     return both[:, 0], both[:, 1]

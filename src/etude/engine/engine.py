@@ -1,7 +1,7 @@
 """A loaded model with its roles and the path that runs it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from etude.core.policy import ACTOR, Tokens
 from etude.core.update import Role
+from etude.engine.budget import choose_budget, within_memory
 from etude.engine.distribution import score
 from etude.engine.hardware import choose_hardware
+from etude.engine.head import head_is_trained
 from etude.engine.loading import context_limit, load_model
 from etude.engine.path import Path
 from etude.engine.plain_path import PlainPath
@@ -22,7 +24,7 @@ from etude.engine.tree import Ids
 
 
 class Engine:
-    """`versions` counts each role's updates. `fallback` is why the probe chose the plain path."""
+    """`versions` counts each role's updates. `fallback` is why the probe refused the fastest path."""
 
     def __init__(
         self,
@@ -33,33 +35,44 @@ class Engine:
     ) -> None:
         self.hardware = choose_hardware(hardware)
         # Trained weights stay fp32 whatever the precision of the arithmetic.
-        base, self.chat = load_model(model, torch.float32 if model.train == "full" else self.hardware.dtype)
+        dtype = torch.float32 if model.train == "full" else self.hardware.dtype
+        base, self.chat = load_model(model, dtype, self.hardware.device)
         self.context_limit = context_limit(base, model)
-        self.roles = build_roles(base.to(self.hardware.device), model, roles, seed)
+        self.roles = build_roles(base, model, roles, seed)
         self.versions: Counter[str] = Counter()
-        self.path: Path = PlainPath(self.hardware, hardware.pack_tokens)
+        budget = hardware.pack_tokens or choose_budget(base, self.roles, self.hardware)
+        self.path: Path = PlainPath(self.hardware, budget)
         self.fallback: str | None = None
-        if hardware.path == "auto":
+        if hardware.path != "plain":
+            flex = hardware.path == "auto" and self.hardware.device.type == "cuda"
             with self.roles.use(ACTOR) as actor:
                 frozen = self.roles.frozen_layers()
-                self.path, self.fallback = choose_path(actor, self.hardware, hardware.pack_tokens, frozen)
+                self.path, self.fallback = choose_path(actor, self.hardware, budget, frozen, flex)
 
     def packs(self, turns: Sequence[Tokens]) -> list[list[int]]:
         return self.path.packs([_inputs(turn) for turn in turns])
 
-    def score(self, model: Any, turns: Sequence[Tokens], with_entropy: bool = False) -> tuple[Tensor, Tensor]:
-        """For one pack, the log-probability and entropy at each decision of each turn, in order."""
+    def scores(
+        self, model: Any, turns: Sequence[Tokens], with_entropy: bool = False
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """Each of the `packs`, with two rows: the log-probability and entropy at each of its decisions.
+
+        Run a pack's backward pass before asking for the next. The gradient is whole when the iterator ends.
+        """
         positions = [[len(turn.prompt_ids) - 1 + i for i in turn.decisions] for turn in turns]
-        states = self.path.states(model, [_inputs(turn) for turn in turns], positions)
-        decisions = [(turn, i) for turn in turns for i in turn.decisions]
-        return score(
-            partial(self.path.logits, model),
-            states,
-            [turn.allowed[i] if turn.allowed else None for turn, i in decisions],
-            [turn.temperature for turn, _ in decisions],
-            [turn.reply_ids[i] for turn, i in decisions],
-            with_entropy,
-        )
+        fixed_head = self.path.name == "tree" and not head_is_trained(model)
+        for members, states in self.path.states(model, [_inputs(turn) for turn in turns], positions):
+            decisions = [(turns[n], i) for n in members for i in turns[n].decisions]
+            scores = score(
+                partial(self.path.logits, model),
+                states,
+                [turn.allowed[i] if turn.allowed else None for turn, i in decisions],
+                [turn.temperature for turn, _ in decisions],
+                [turn.reply_ids[i] for turn, i in decisions],
+                with_entropy,
+                fixed_head,
+            )
+            yield members, torch.stack(scores)
 
     @torch.no_grad()
     def logprobs(self, role: str, turns: Sequence[Tokens]) -> list[list[float]]:
@@ -67,11 +80,11 @@ class Engine:
         results: list[list[float]] = [[] for _ in turns]
         decided = [index for index, turn in enumerate(turns) if turn.decisions]
         with self.roles.use(role) as model:
-            for pack in self.packs([turns[index] for index in decided]):
-                members = [decided[i] for i in pack]
-                values = iter(self.score(model, [turns[index] for index in members])[0].tolist())
-                for index in members:
-                    results[index] = [next(values) for _ in turns[index].decisions]
+            packs = within_memory(self.path, lambda: list(self.scores(model, [turns[i] for i in decided])))
+        for members, scores in packs:
+            values = iter(scores[0].tolist())
+            for index in (decided[n] for n in members):
+                results[index] = [next(values) for _ in turns[index].decisions]
         return results
 
 

@@ -15,6 +15,7 @@ class Hardware:
     device: torch.device
     dtype: torch.dtype
     cache_bytes: int
+    recompute: bool
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -43,7 +44,7 @@ def choose_hardware(settings: HardwareSettings) -> Hardware:
         cache_bytes = torch.cuda.get_device_properties(device).total_memory // 6
     else:
         cache_bytes = 2**30
-    return Hardware(device, torch.bfloat16 if bf16 else torch.float32, cache_bytes)
+    return Hardware(device, torch.bfloat16 if bf16 else torch.float32, cache_bytes, settings.recompute)
 
 
 def _device(name: str) -> torch.device:

@@ -7,6 +7,11 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from etude.engine.hardware import Hardware
+from etude.engine.shortcuts import project
+
+
+def head_is_trained(model: Any) -> bool:
+    return any(weight.requires_grad for weight in model.get_output_embeddings().parameters())
 
 
 def output_logits(model: Any, states: Tensor, columns: Tensor | None, hardware: Hardware) -> Tensor:
@@ -17,7 +22,8 @@ def output_logits(model: Any, states: Tensor, columns: Tensor | None, hardware: 
         logits = linear(states.float(), head.weight.index_select(0, columns).float(), bias)
     else:
         with hardware.autocast():
-            logits = head(states)
+            plain = type(head) is torch.nn.Linear
+            logits = project(states, head.weight, head.bias) if plain else head(states)
         logits = (logits if columns is None else logits.index_select(1, columns)).float()
     config = model.config.get_text_config()
     if scale := getattr(config, "logit_scale", None):

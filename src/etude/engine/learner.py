@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from etude.core.update import Example, Loss, Role, TokenBatch, Update, active, unit_keys
+from etude.engine.budget import within_memory
 from etude.engine.engine import Engine
 
 
@@ -39,8 +39,12 @@ class Learner:
 
     def update(self, update: Update) -> Report:
         optimizer = self.optimizers[update.role]
-        optimizer.zero_grad()
-        report = self.backward(update)
+
+        def afresh() -> Report:
+            optimizer.zero_grad()
+            return self.backward(update)
+
+        report = within_memory(self._engine.path, afresh)
         if report.turns:
             weights = self._engine.roles.trained[update.role].values()
             norm = torch.nn.utils.clip_grad_norm_(weights, self._roles[update.role].max_grad_norm)
@@ -59,30 +63,30 @@ class Learner:
         """Add the update's gradient to the role's weights."""
         examples = active(update.examples, update.loss)
         report = Report(turns=len(examples))
-        indices = self._engine.packs([example.tokens for example in examples])
-        packs = [[examples[i] for i in pack] for pack in indices]
+        turns = [example.tokens for example in examples]
+        indices = self._engine.packs(turns)
         keys = unit_keys(examples, update.loss.unit)
         units_span_packs = sum(len({keys[i] for i in pack}) for pack in indices) > len(set(keys))
         version = self._engine.versions[update.role]
         with_entropy = any(example.entropy_bonus for example in examples)
 
-        def forward(model: Any, pack: list[Example]) -> Tensor:
-            return torch.stack(self._engine.score(model, [example.tokens for example in pack], with_entropy))
-
         with self._engine.roles.use(update.role) as model, torch.enable_grad():
             if not units_span_packs:
-                for pack in packs:
-                    _evaluate(update.loss, pack, forward(model, pack), version, report).backward()
+                for pack, scores in self._engine.scores(model, turns, with_entropy):
+                    _evaluate(update.loss, [examples[i] for i in pack], scores, version, report).backward()
                 return report
             # A pass without gradients gives the loss's derivative in each token's scores. By the chain
             # rule, those coefficients then carry it back through one pack at a time.
             with torch.no_grad():
-                scores = [forward(model, pack) for pack in packs]
-            whole = torch.cat(scores, dim=1).requires_grad_()
-            loss = _evaluate(update.loss, [e for pack in packs for e in pack], whole, version, report)
-            coefficients = torch.autograd.grad(loss, whole)[0].split([s.shape[1] for s in scores], dim=1)
-            for pack, part in zip(packs, coefficients, strict=True):
-                forward(model, pack).backward(part)
+                parts = [scores for _, scores in self._engine.scores(model, turns, with_entropy)]
+            whole = torch.cat(parts, dim=1).requires_grad_()
+            loss = _evaluate(
+                update.loss, [examples[i] for pack in indices for i in pack], whole, version, report
+            )
+            coefficients = torch.autograd.grad(loss, whole)[0].split([p.shape[1] for p in parts], dim=1)
+            again = self._engine.scores(model, turns, with_entropy)
+            for (_, scores), part in zip(again, coefficients, strict=True):
+                scores.backward(part)
         return report
 
 

@@ -1,11 +1,12 @@
 """Loads a model and its tokenizer through Transformers."""
 
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import logging
 
 from etude.core.errors import UsageError
@@ -24,14 +25,15 @@ def no_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_model(settings: ModelSettings, dtype: torch.dtype) -> tuple[Any, Chat]:
-    """The causal language model, on the CPU with dropout off, and its chat format."""
+def load_model(settings: ModelSettings, dtype: torch.dtype, device: torch.device) -> tuple[Any, Chat]:
+    """The causal language model, with dropout off, and its chat format."""
+    options = _four_bit_options(dtype, device) if settings.quantization else {}
     try:
         config = AutoConfig.from_pretrained(settings.name)
         tokenizer = AutoTokenizer.from_pretrained(settings.name)
-        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         # PyTorch's fused attention cannot cap scores.
-        options = {"attn_implementation": "eager"} if capped else {}
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"
         with no_progress_bars():
             model = AutoModelForCausalLM.from_pretrained(settings.name, dtype=dtype, **options)
     except (OSError, ValueError) as error:
@@ -39,7 +41,21 @@ def load_model(settings: ModelSettings, dtype: torch.dtype) -> tuple[Any, Chat]:
         raise UsageError(f"Could not load the model {settings.name!r}: {reason}") from error
     eos = model.generation_config.eos_token_id
     eos_ids = [] if eos is None else [eos] if isinstance(eos, int) else eos
+    if settings.quantization:
+        for module in model.modules():
+            # On a CPU with bf16, bitsandbytes would repack the weights for a kernel that has no gradient.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
+    else:
+        model.to(device)
     return model.eval(), Chat(tokenizer, settings.template_args, eos_ids)
+
+
+def _four_bit_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UsageError("model.quantization=4bit needs bitsandbytes. Run: pip install bitsandbytes")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    return {"quantization_config": config, "device_map": {"": device}}
 
 
 def context_limit(model: Any, settings: ModelSettings) -> int:

@@ -1,13 +1,14 @@
 """The reference: one padded row for each turn, through the model's stock attention, cache and head."""
 
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from etude.engine.hardware import Hardware
+from etude.engine.path import Journal
 from etude.engine.tree import Ids
 
 
@@ -15,10 +16,19 @@ class PlainPath:
     name = "plain"
 
     def __init__(self, hardware: Hardware, pack_tokens: int) -> None:
-        self.capacity = 16 * pack_tokens
+        self.pack_tokens = pack_tokens
         self.computed = 0
         self._hardware = hardware
-        self._pack_tokens = pack_tokens
+        self.forget()
+
+    @property
+    def capacity(self) -> int:
+        return 16 * self.pack_tokens
+
+    def journal(self) -> Journal:
+        return []
+
+    def restore(self, model: Any, journal: Journal) -> None:
         self.forget()
 
     def forget(self) -> None:
@@ -28,21 +38,16 @@ class PlainPath:
     def packs(self, sequences: Sequence[Ids]) -> list[list[int]]:
         packs: list[list[int]] = []
         for index in sorted(range(len(sequences)), key=lambda i: len(sequences[i])):
-            if not packs or (len(packs[-1]) + 1) * len(sequences[index]) > self._pack_tokens:
+            if not packs or (len(packs[-1]) + 1) * len(sequences[index]) > self.pack_tokens:
                 packs.append([])
             packs[-1].append(index)
         return packs
 
-    def states(self, model: Any, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]) -> Tensor:
-        # Padding goes on the right, where no causal model can see it, recurrent ones included.
-        width = max(map(len, sequences))
-        rows = [sequence + (0,) * (width - len(sequence)) for sequence in sequences]
-        mask = self._tensor([[1] * len(sequence) + [0] * (width - len(sequence)) for sequence in sequences])
-        kept = sorted({p for wanted in positions for p in wanted})
-        logits, _ = self._forward(model, rows, kept, attention_mask=mask, use_cache=False)
-        column = {position: n for n, position in enumerate(kept)}
-        picked = [row * len(kept) + column[p] for row, wanted in enumerate(positions) for p in wanted]
-        return logits.flatten(0, 1).index_select(0, self._tensor(picked))
+    def states(
+        self, model: Any, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        for pack in self.packs(sequences):
+            yield pack, self._padded(model, [sequences[i] for i in pack], [positions[i] for i in pack])
 
     def extend(self, model: Any, contexts: Sequence[Ids], weights: Hashable, growing: bool) -> Tensor:
         running = self._running if weights == self._weights else {}
@@ -61,14 +66,24 @@ class PlainPath:
         for members in cohorts.values():
             logits = self._decode(model, [contexts[i] for i in members], running)
             states.update(zip(members, logits, strict=True))
-        for pack in self.packs([contexts[i] for i in single]):
-            rows = [contexts[single[i]] for i in pack]
-            logits = self.states(model, rows, [[len(row) - 1] for row in rows])
+        rows = [contexts[i] for i in single]
+        for pack, logits in self.states(model, rows, [[len(row) - 1] for row in rows]):
             states.update(zip((single[i] for i in pack), logits, strict=True))
         return torch.stack([states[index] for index in range(len(contexts))])
 
     def logits(self, model: Any, states: Tensor, columns: Tensor | None) -> Tensor:
         return (states if columns is None else states.index_select(1, columns)).float()
+
+    def _padded(self, model: Any, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]) -> Tensor:
+        # Padding goes on the right, where no causal model can see it, recurrent ones included.
+        width = max(map(len, sequences))
+        rows = [sequence + (0,) * (width - len(sequence)) for sequence in sequences]
+        mask = self._tensor([[1] * len(sequence) + [0] * (width - len(sequence)) for sequence in sequences])
+        kept = sorted({p for wanted in positions for p in wanted})
+        logits, _ = self._forward(model, rows, kept, attention_mask=mask, use_cache=False)
+        column = {position: n for n, position in enumerate(kept)}
+        picked = [row * len(kept) + column[p] for row, wanted in enumerate(positions) for p in wanted]
+        return logits.flatten(0, 1).index_select(0, self._tensor(picked))
 
     def _decode(self, model: Any, rows: list[Ids], running: dict[Ids, tuple[Any, int]]) -> Tensor:
         if rows[0][:-1] in running:

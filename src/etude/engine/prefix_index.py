@@ -4,7 +4,7 @@ import numpy as np
 
 from etude.engine.tree import Ids, Indices
 
-_ROOT = -1
+ROOT = -1
 _UNUSED = np.iinfo(np.int64).max
 
 
@@ -25,12 +25,30 @@ class PrefixIndex:
         self._evicted: list[int] = []
         self._last_used = np.full(self.capacity, _UNUSED)
         self._clock = 0
+        self.has_evicted = False
         # Paths from this round and the last, so that decoding does not walk each context from the root.
         self._recent: dict[Ids, Indices] = {}
         self._older: dict[Ids, Indices] = {}
 
     def __len__(self) -> int:
         return len(self._children)
+
+    def truncate(self, count: int) -> None:
+        """Keep the first `count` tokens and forget when they were used. Not for an index that has evicted."""
+        for edge in self._edges[count:]:
+            del self._children[edge]
+        del self._edges[count:]
+        self._last_used[:count], self._last_used[count:] = self._clock, _UNUSED
+        self._recent, self._older = {}, {}
+        self.release()
+
+    def spell(self, slot: int) -> Ids:
+        """The sequence that ends in `slot`."""
+        tokens = []
+        while slot != ROOT:
+            slot, token = self._edges[slot]
+            tokens.append(token)
+        return tuple(reversed(tokens))
 
     def release(self) -> None:
         self._clock += 1
@@ -42,11 +60,11 @@ class PrefixIndex:
     def match(self, sequence: Ids) -> Indices:
         """The slots of the longest prefix of `sequence` that is held."""
         known = self._older.get(sequence[:-1], np.empty(0, np.int64))
-        slot = int(known[-1]) if len(known) else _ROOT
+        slot = int(known[-1]) if len(known) else ROOT
         further = []
         for token in sequence[len(known) :]:
-            slot = self._children.get((slot, token), _ROOT)
-            if slot == _ROOT:
+            slot = self._children.get((slot, token), ROOT)
+            if slot == ROOT:
                 break
             further.append(slot)
         path = np.concatenate([known, np.array(further, np.int64)])
@@ -65,11 +83,12 @@ class PrefixIndex:
                 del self._children[self._edges[slot]]
                 self._evicted.append(slot)
             self._recent, self._older = {}, {}
+            self.has_evicted = True
         return True
 
     def insert(self, sequence: Ids, held: Indices) -> Indices:
         """Give slots to the tokens after the matched prefix `held`, and return the whole path."""
-        slot = int(held[-1]) if len(held) else _ROOT
+        slot = int(held[-1]) if len(held) else ROOT
         added = []
         for token in sequence[len(held) :]:
             edge = (slot, token)

@@ -7,36 +7,47 @@ import torch
 from torch import Tensor
 
 from etude.core.errors import describe
-from etude.engine.attention import Unsupported
+from etude.engine.attention.layout import Layout, Unsupported
+from etude.engine.budget import is_out_of_memory
 from etude.engine.hardware import Hardware
 from etude.engine.loading import decoder_layers
 from etude.engine.path import Path
 from etude.engine.plain_path import PlainPath
-from etude.engine.tree import Ids
+from etude.engine.stack import Stack
+from etude.engine.tree import MIN_STEM, Ids, merge
 from etude.engine.tree_path import TreePath
 
 # The mean difference in log-probability that rounding explains, as a share of their standard deviation.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
 
-def choose_path(model: Any, hardware: Hardware, pack_tokens: int, frozen: int) -> tuple[Path, str | None]:
-    """The fastest path that agrees with the plain one, and the reason if that is the plain one itself."""
+def choose_path(
+    model: Any, hardware: Hardware, pack_tokens: int, frozen: int, flex: bool
+) -> tuple[Path, str | None]:
+    """The fastest path that agrees with the plain one, and the reason if a faster one did not."""
     plain = PlainPath(hardware, pack_tokens)
     reason = None
-    for frozen_layers in dict.fromkeys([frozen, 0]):
+    choices = [(frozen, True, flex), (frozen, True, False), (0, False, False)]
+    for frozen_layers, lean, with_flex in dict.fromkeys(choices):
         try:
-            _check_config(model)
-            tree = TreePath(model, hardware, pack_tokens, frozen_layers)
-            _check_layers(model, tree)
-            _compare(model, tree, plain, TOLERANCE[hardware.dtype])
-            return tree, None
+            stack = Stack(hardware, frozen_layers, lean)
+            return _checked(model, hardware, plain, stack, with_flex), reason
         except Unsupported as error:
             reason = str(error)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
-            reason = f"the tree path failed with {describe(error)}"
+            if is_out_of_memory(error):
+                raise
+            reason = f"the tree path failed with {describe(error).splitlines()[0]}"
     return plain, reason
+
+
+def _checked(model: Any, hardware: Hardware, plain: PlainPath, stack: Stack, flex: bool) -> TreePath:
+    _check_config(model)
+    tree = TreePath(model, hardware, plain.pack_tokens, stack, flex)
+    _check_layers(model, tree)
+    _check_isolation(model, Stack(hardware, 0, stack.lean), hardware.device, flex)
+    _compare(model, tree, plain, TOLERANCE[hardware.dtype])
+    return tree
 
 
 def _check_config(model: Any) -> None:
@@ -47,40 +58,51 @@ def _check_config(model: Any) -> None:
 
 
 def _check_layers(model: Any, tree: TreePath) -> None:
-    if len(tree.windows) != len(decoder_layers(model)):
+    windows = tree.cache.windows
+    if list(windows) != list(range(len(decoder_layers(model)))):
         raise Unsupported("not every layer is an attention layer that Transformers lets us replace")
     config = model.config.get_text_config()
     window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(tree.windows)
-    if tree.windows != [window if kind == "sliding_attention" else None for kind in kinds]:
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(windows)
+    if list(windows.values()) != [window if kind == "sliding_attention" else None for kind in kinds]:
         raise Unsupported("its layers do not tell attention about their sliding window")
 
 
-def _compare(model: Any, tree: TreePath, plain: PlainPath, tolerance: float) -> None:
+def _branches(model: Any, stem_length: int) -> list[Ids]:
     rng = random.Random(0)
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    stem, left, right = (tuple(rng.randrange(vocabulary) for _ in range(n)) for n in (5, 4, 3))
-    sequences = [(*stem, 0, *left), (*stem, 1, *right)]
-    ends = [[len(sequence) - 1] for sequence in sequences]
-    everywhere = [range(len(sequence)) for sequence in sequences]
+    stem, left, right = (tuple(rng.randrange(vocabulary) for _ in range(n)) for n in (stem_length, 4, 3))
+    return [(*stem, 0, *left), (*stem, 1, *right)]
 
-    def agree(states: Tensor, positions: Any, when: str) -> None:
-        expected = plain.logits(model, plain.states(model, sequences, positions), None).log_softmax(-1)
-        found = tree.logits(model, states, None).log_softmax(-1)
+
+@torch.no_grad()
+def _compare(model: Any, tree: TreePath, plain: PlainPath, tolerance: float) -> None:
+    sequences = _branches(model, MIN_STEM)
+    ends = [[len(sequence) - 1] for sequence in sequences]
+    tails = [range(MIN_STEM - 4, len(sequence)) for sequence in sequences]
+
+    def logprobs(path: Path, positions: Any) -> Tensor:
+        found: dict[int, Tensor] = {}
+        for pack, states in path.states(model, sequences, positions):
+            found.update(zip(pack, states.split([len(positions[i]) for i in pack]), strict=True))
+        return path.logits(model, torch.cat([found[0], found[1]]), None).log_softmax(-1)
+
+    def agree(found: Tensor, expected: Tensor, when: str) -> None:
         if not (found - expected).abs().mean() <= tolerance * expected.std() + 1e-6:
             raise Unsupported(f"the tree path's log-probabilities differ {when}")
 
-    _check_isolation(model, tree, sequences, slice(len(stem), len(sequences[0])))
-    with torch.no_grad():
-        agree(tree.states(model, sequences, everywhere), everywhere, "in training")
-        tree.extend(model, [sequence[:-1] for sequence in sequences], "probe", True)
-        agree(tree.extend(model, sequences, "probe", False), ends, "in sampling")
-        agree(tree.states(model, sequences, everywhere), everywhere, "when frozen layers are reused")
+    expected, budget = logprobs(plain, tails), tree.pack_tokens
+    tree.extend(model, [sequence[:-1] for sequence in sequences], "probe", True)
+    sampled = tree.logits(model, tree.extend(model, sequences, "probe", False), None)
+    agree(sampled.log_softmax(-1), logprobs(plain, ends), "in sampling")
+    for tree.pack_tokens, when in ((1, "when a tree is split"), (budget, "in training")):
+        agree(logprobs(tree, tails), expected, when)
     tree.forget()
 
 
-def _check_isolation(model: Any, tree: TreePath, sequences: list[Ids], first_branch: slice) -> None:
+def _check_isolation(model: Any, stack: Stack, device: torch.device, flex: bool) -> None:
     """The second branch must have no gradient at all in the first. Unlike a tolerance, this holds in bf16."""
+    tree = merge(_branches(model, 5))
     embedded: list[Tensor] = []
 
     def watch(module: Any, inputs: Any, output: Tensor) -> Tensor:
@@ -88,7 +110,8 @@ def _check_isolation(model: Any, tree: TreePath, sequences: list[Ids], first_bra
         return embedded[-1].clone()
 
     with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-        state = tree.states(model, sequences, [[0], [len(sequences[1]) - 1]])[1]
+        last = torch.tensor([len(tree.tokens) - 1], device=device)
+        state = stack.finals(model, tree.tokens, Layout(tree.spans, device, flex=flex), None, last)
         (gradient,) = torch.autograd.grad(state.float().pow(3).sum(), embedded[0])
-    if gradient[0, first_branch].any():
+    if gradient[0, tree.spans[1].start : tree.spans[0].size].any():
         raise Unsupported("it mixes tokens outside attention, as recurrent layers do")

@@ -1,6 +1,7 @@
 """Continuous batching: each round adds one token to every running reply, and finished replies leave."""
 
 import random
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 from etude.core.errors import EtudeError
 from etude.core.policy import Answer, ContextFull, Reply, Request, Stop, Tokens
 from etude.core.sequences import common_prefix
+from etude.engine.budget import within_memory
 from etude.engine.choices import ChoiceTrie
 from etude.engine.distribution import Allowed, draw
 from etude.engine.engine import Engine
@@ -44,7 +46,10 @@ class _Row:
 
 
 class LocalSampler:
+    """`seconds` is the time that it has spent at work."""
+
     def __init__(self, engine: Engine) -> None:
+        self.seconds = 0.0
         self._engine = engine
         self._waiting: deque[_Row] = deque()
         self._running: list[_Row] = []
@@ -54,6 +59,7 @@ class LocalSampler:
         return bool(self._waiting or self._running)
 
     def advance(self, requests: Sequence[Request]) -> list[Answer]:
+        started = time.perf_counter()
         answers: list[Answer] = []
         rows = []
         for request in requests:
@@ -73,6 +79,7 @@ class LocalSampler:
             replies = [(row, self._finished(row)) for row in self._running]
             self._running = [row for row, reply in replies if reply is None]
             answers += [(row.request, reply) for row, reply in replies if reply]
+        self.seconds += time.perf_counter() - started
         return answers
 
     def _open(self, request: Request) -> _Row:
@@ -106,13 +113,13 @@ class LocalSampler:
     def _decode(self) -> None:
         engine, rows = self._engine, self._running
         role = rows[0].request.role
+        contexts = [row.prompt + row.ids for row in rows]
+        growing = any(row.trie is None for row in rows)
         with engine.roles.use(role) as model:
-            contexts = [row.prompt + row.ids for row in rows]
-            growing = any(row.trie is None for row in rows)
-            states = engine.path.extend(model, contexts, (role, engine.versions[role]), growing)
+            extend = partial(engine.path.extend, model, contexts, (role, engine.versions[role]), growing)
             drawn = draw(
                 partial(engine.path.logits, model),
-                states,
+                within_memory(engine.path, extend),
                 [row.allowed() for row in rows],
                 [row.request.temperature for row in rows],
                 [row.rng.random() for row in rows],

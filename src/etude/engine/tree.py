@@ -5,6 +5,7 @@ In sorted order a sequence shares the most with the one before it, so sorting is
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,9 @@ from etude.core.sequences import common_prefix
 
 Ids = tuple[int, ...]
 Indices = NDArray[np.int64]
+
+# A pass reads every weight however few its tokens, so a shorter shared stretch is cheaper to repeat.
+MIN_STEM = 32
 
 
 @dataclass(frozen=True)
@@ -32,42 +36,69 @@ class Span:
 
 @dataclass(frozen=True)
 class Tree:
-    """`tokens` is the spans laid end to end, and `paths[i]` finds sequence `i` in it."""
+    """`tokens` is the spans laid end to end, and `paths[i]` finds the given sequence `i` in it.
+
+    `sequences` are those that the spans come from.
+    """
 
     tokens: list[int]
+    sequences: list[Ids]
     spans: list[Span]
     paths: list[Indices]
 
 
-def merge(sequences: Sequence[Ids]) -> Tree:
+@dataclass(frozen=True)
+class Pack:
+    """Sequences that are computed together. They all begin with the stems, which end at these positions."""
+
+    members: list[int]
+    stems: tuple[int, ...]
+
+
+def merge(sequences: Sequence[Ids], held: int = 0) -> Tree:
+    """The first `held` tokens are common to all and are left out. They keep their places in the paths."""
     tokens: list[int] = []
     spans: list[Span] = []
-    paths: dict[Ids, Indices] = {(): np.empty(0, np.int64)}
-    previous: Ids = ()
-    for sequence in sorted(set(sequences)):
+    previous = sequences[0][:held]
+    paths: dict[Ids, Indices] = {previous: np.arange(held)}
+    distinct = sorted(set(sequences) - {previous})
+    for sequence in distinct:
         shared = common_prefix(previous, sequence)
-        added = np.arange(len(tokens), len(tokens) + len(sequence) - shared)
+        added = held + len(tokens) + np.arange(len(sequence) - shared)
         paths[sequence] = np.concatenate([paths[previous][:shared], added])
         spans.append(Span(paths[sequence], shared))
         tokens += sequence[shared:]
         previous = sequence
-    return Tree(tokens, spans, [paths[sequence] for sequence in sequences])
+    return Tree(tokens, distinct, spans, [paths[sequence] for sequence in sequences])
 
 
-def cut(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
-    """Indices of the sequences, in packs whose trees hold at most `budget` tokens.
+def cut(sequences: Sequence[Ids], budget: int) -> list[Pack]:
+    """Packs of whole branches, in depth-first order. What several packs share becomes their stem.
 
-    A longer sequence is never cut. Its pack also takes its own prefixes, which cost nothing.
+    With its stems, a pack holds its longest sequence and at most `budget` more tokens. Cutting that sequence
+    would save nothing, since a token's gradient needs all of its ancestors.
     """
-    packs: list[list[int]] = []
-    size = 0
-    previous: Ids = ()
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        sequence = sequences[index]
-        size += len(sequence) - common_prefix(previous, sequence)
-        if not packs or size > max(budget, len(sequence)):
-            packs.append([])
-            size = len(sequence)
-        packs[-1].append(index)
-        previous = sequence
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    lengths = np.array([len(sequences[i]) for i in order])
+    shared = np.array([0, *(common_prefix(sequences[a], sequences[b]) for a, b in pairwise(order))])
+
+    def fits(first: int, end: int) -> bool:
+        return lengths[first:end].sum() - shared[first + 1 : end].sum() - lengths[first:end].max() <= budget
+
+    packs = []
+    waiting: list[tuple[int, int, tuple[int, ...]]] = [(0, len(order), ())] if order else []
+    while waiting:
+        first, end, stems = waiting.pop()
+        if fits(first, end):
+            packs.append(Pack(order[first:end], stems))
+            continue
+        fork = int(shared[first + 1 : end].min())
+        if fork - max(stems, default=0) >= MIN_STEM:
+            stems = (*stems, fork)
+        branches = (first + 1 + np.flatnonzero(shared[first + 1 : end] == fork)).tolist()
+        bounds = [first]
+        for start, stop in pairwise([*branches, end]):
+            if not fits(bounds[-1], stop):
+                bounds.append(start)
+        waiting += [(start, stop, stems) for start, stop in pairwise([*bounds, end])][::-1]
     return packs

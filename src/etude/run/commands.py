@@ -6,6 +6,7 @@ Each checks all that it can first, and only then imports torch.
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from etude.collect.runner import Runner
 from etude.core.errors import UsageError
@@ -20,6 +21,9 @@ from etude.run.progress import Progress
 from etude.run.recipe import Recipe, resolve
 from etude.run.result import TrainResult
 from etude.run.resume import resumed_recipe
+
+if TYPE_CHECKING:
+    from etude.engine.engine import Engine
 
 QUICK_START = "quickstart"
 TASKS_TO_TRY = 5
@@ -50,7 +54,7 @@ def run_training(recipe_name: str | Path | None, resume: Path | None, overrides:
         from etude.run.trainer import Trainer
 
         trainer = Trainer(recipe, tasks, runner)
-        _report_fallback(trainer.engine.fallback, progress)
+        _report_fallback(trainer.engine, progress)
         if folder:
             folder.amend_recipe(changes)
         else:
@@ -88,7 +92,7 @@ def run_evaluation(target: str | Path, checkpoint: str | int | None, overrides: 
             from etude.engine.state import load_state
 
             engine = Engine(recipe.model, recipe.hardware)
-            _report_fallback(engine.fallback, progress)
+            _report_fallback(engine, progress)
             if saved:
                 load_state(saved, engine.roles)
             step = files.read_json(saved / "state.json")["step"] if saved else None
@@ -144,6 +148,7 @@ def _started(recipe: Recipe, tasks: Tasks, progress: Progress) -> Iterator[Runne
         yield runner
 
 
-def _report_fallback(reason: str | None, progress: Progress) -> None:
-    if reason:
-        progress.warn(f"This model runs on the plain path, which is slower, because {reason}.")
+def _report_fallback(engine: "Engine", progress: Progress) -> None:
+    if engine.fallback:
+        how = "the plain path" if engine.path.name == "plain" else "a simpler form of the tree path"
+        progress.warn(f"This model runs on {how}, which is slower, because {engine.fallback}.")

@@ -19,7 +19,9 @@ def write_export(
     folder: Path, model: ModelSettings, checkpoint: Path, merge: bool, notes: dict[str, Any]
 ) -> None:
     # In bf16, adding a small update to a weight would round much of it away.
-    base, chat = load_model(model, torch.float32)
+    base, chat = load_model(model, torch.float32, torch.device("cpu"))
+    if model.quantization and merge:
+        base = base.dequantize(torch.float32)  # The adapter was trained on the rounded weights.
     roles = build_roles(base, model, [Role(ACTOR)], seed=0)
     load_state(checkpoint, roles)
     if isinstance(roles, Adapters) and not merge:

@@ -40,10 +40,20 @@ def describe_evaluation(result: Evaluation) -> str:
     return text
 
 
+def _describe_cost(result: TrainResult) -> list[str]:
+    sampling, learning = result.seconds_sample / result.seconds, result.seconds_learn / result.seconds
+    rest = max(1 - sampling - learning, 0)
+    return [
+        f"  time    {sampling:.0%} sampling, {learning:.0%} updates, {rest:.0%} environments and agents",
+        f"  tokens  {result.tokens_seen:,} seen, {result.tokens_computed:,} computed",
+    ]
+
+
 def describe_result(result: TrainResult) -> str:
     folder = shlex.quote(str(result.folder))
     lines = [
         f"Trained for {result.steps} steps, {result.episodes} episodes, in {duration(result.seconds)}.",
+        *(_describe_cost(result) if result.steps else ()),
         "Held-out success",
         f"  before  {describe_evaluation(result.before)}",
         f"  after   {describe_evaluation(result.after)}",

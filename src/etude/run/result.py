@@ -7,15 +7,21 @@ from typing import Self
 from etude.run.evaluation import Evaluation
 from etude.run.folder import RunFolder
 
+_SUMMED = ("episodes", "seconds", "seconds_sample", "seconds_learn", "tokens_seen", "tokens_computed")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainResult:
-    """`episodes` and `seconds` are for the training steps. `random_success` is None for free text."""
+    """Counts and times are sums over the training steps. `random_success` is None for free text."""
 
     folder: Path
     steps: int
     episodes: int
     seconds: float
+    seconds_sample: float
+    seconds_learn: float
+    tokens_seen: int
+    tokens_computed: int
     before: Evaluation
     after: Evaluation
     random_success: float | None
@@ -27,8 +33,7 @@ class TrainResult:
         return cls(
             folder=folder.path,
             steps=len(metrics),
-            episodes=sum(step["episodes"] for step in metrics),
-            seconds=sum(step["seconds"] for step in metrics),
+            **{name: sum(step[name] for step in metrics) for name in _SUMMED},
             before=Evaluation(**evaluations[0]),
             after=Evaluation(**evaluations[max(evaluations)]),
             random_success=folder.info.get("random_success"),

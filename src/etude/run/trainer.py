@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from etude.collect.play import Play
 from etude.collect.runner import Runner
 from etude.core.episode import Episode
@@ -17,6 +19,7 @@ from etude.core.task import Task
 from etude.data.tasks import Tasks
 from etude.engine.engine import Engine
 from etude.engine.learner import Learner
+from etude.engine.path import Journal
 from etude.engine.sampler import LocalSampler
 from etude.engine.state import load_state, save_state
 from etude.run import files
@@ -44,6 +47,7 @@ class Trainer:
         self.engine = Engine(recipe.model, recipe.hardware, roles, derive(recipe.seed, "weights"))
         self.learner = Learner(self.engine, roles, LEARNING_RATES[recipe.model.train])
         self.position = Position()
+        self._journal: Journal = []
         self.on_progress: Callable[[int, int], None] = lambda finished, total: None
         self.max_tokens, self.max_turns = recipe.agent.max_tokens, recipe.env.max_turns
         self._recipe, self._tasks, self._runner = recipe, tasks, runner
@@ -51,8 +55,10 @@ class Trainer:
     def collect(self) -> list[Episode]:
         """Begin the next step. Until `learn` is called, the trainer can still be saved as it was."""
         self._started, self._computed = time.perf_counter(), self.engine.path.computed
-        # Floats depend on batch shape, so nothing cached may cross a point that a run can resume from.
-        self.engine.path.forget()
+        # Rounding depends on what is cached, so a step starts from what a checkpoint can bring back.
+        with self.engine.roles.use(ACTOR) as model:
+            self.engine.path.restore(model, self._journal)
+        self._sampling = time.perf_counter() - self._started
         self.seed = derive(self._recipe.seed, "step", self.position.step + 1)
         self.state = copy.deepcopy(self.position.method)
         self.figures: dict[str, float] = {}
@@ -72,15 +78,18 @@ class Trainer:
         self.position = Position(
             self.position.step + 1, self._tasks_drawn, gap, dict(self.engine.versions), self.state
         )
+        self._journal = self.engine.path.journal()
         now = time.perf_counter()
         return {
             "step": self.position.step,
             "seconds": now - self._started,
             "seconds_collect": collected - self._started,
+            "seconds_sample": self._sampling,
             "seconds_learn": now - collected,
             **outcomes(episodes),
             **sampling_figures(episodes),
             "tokens_computed": self.engine.path.computed - self._computed,
+            "pack_tokens": self.engine.path.pack_tokens,
             **figures,
             **self.figures,
         }
@@ -88,13 +97,14 @@ class Trainer:
     def save(self, folder: Path) -> None:
         save_state(folder, self.engine.roles, self.learner.optimizers)
         (folder / "state.json").write_text(json.dumps(asdict(self.position), indent=2))
+        (folder / "cache.json").write_text(json.dumps(self._journal, separators=(",", ":")))
 
     def load(self, folder: Path) -> None:
         self.position = Position(**files.read_json(folder / "state.json"))
         load_state(folder, self.engine.roles, self.learner.optimizers)
         self.engine.versions.clear()
         self.engine.versions.update(self.position.versions)
-        self.engine.path.forget()
+        self._journal = _read_journal(folder / "cache.json")
 
     def draw(self, count: int) -> list[tuple[int, Task]]:
         places = range(self._tasks_drawn, self._tasks_drawn + count)
@@ -105,6 +115,7 @@ class Trainer:
         sampler = LocalSampler(self.engine)
         episodes = self._runner.play(plays, sampler, on_progress=lambda n: self.on_progress(n, len(plays)))
         self._played += episodes
+        self._sampling += sampler.seconds
         return episodes
 
     def logprobs(self, role: str, turns: Sequence[Tokens]) -> list[list[float]]:
@@ -125,3 +136,11 @@ class Trainer:
         return mean(
             abs(a - b) for turn, now in pairs for a, b in zip(turn.decision_logprobs, now, strict=True)
         )
+
+
+def _read_journal(file: Path) -> Journal:
+    """A run that has lost it goes on with an empty cache, which changes only rounding."""
+    try:
+        return TypeAdapter(Journal).validate_json(file.read_bytes())
+    except (OSError, ValidationError):
+        return []
