@@ -11,7 +11,7 @@ import etude
 from etude.core.policy import ACTOR, Tokens
 from etude.core.update import Example, Role, Update
 from etude.engine import probe, tree_path
-from etude.engine.attention.cpu import CpuAttention
+from etude.engine.attention.blocks import BlockAttention
 from etude.engine.learner import Learner
 from etude.engine.tree import cut, merge
 from etude.losses.aggregation import weigh
@@ -105,7 +105,7 @@ def test_long_trees_are_split_into_blocks_with_the_same_result():
 def test_attention_cost_is_linear_in_the_number_of_branches():
     def pairs(branches):
         tree = merge([(0,) * 20 + (n,) * 50 for n in range(1, branches + 1)])
-        return sum(block.mask.numel() for block in CpuAttention(tree.spans, None, torch.float32).blocks)
+        return sum(mask.numel() for mask in BlockAttention(tree.spans, None, None, 1, torch.ones(1)).masks)
 
     assert pairs(100) < 11 * pairs(10)
 

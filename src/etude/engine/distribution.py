@@ -20,16 +20,23 @@ Allowed = tuple[int, ...] | None
 
 @dataclass(frozen=True)
 class _Chunk:
-    """Some rows that are all free or all constrained. `ids` are the columns in use, if not all."""
+    """Some rows that are all free or all constrained. `ids` are the columns in use, if not all.
+
+    `temperature` is None when it is 1 for all.
+    """
 
     rows: list[int]
-    temperature: Tensor
+    temperature: Tensor | None
     ids: list[int] | None = None
     barred: Tensor | None = None
 
     def logprobs(self, logits: Logits, states: Tensor) -> Tensor:
         columns = None if self.ids is None else torch.tensor(self.ids, device=states.device)
-        scores = logits(states, columns) / self.temperature
+        return self.normalised(logits(states, columns))
+
+    def normalised(self, scores: Tensor) -> Tensor:
+        if self.temperature is not None:
+            scores = scores / self.temperature
         if self.barred is not None:
             scores = scores.masked_fill(self.barred, -torch.inf)
         return scores.log_softmax(-1)
@@ -46,7 +53,8 @@ def _chunks(
         parts = states.index_select(0, torch.tensor(kind, device=device)).split(CHUNK_ROWS)
         for n, part in enumerate(parts):
             rows = kind[n * CHUNK_ROWS : (n + 1) * CHUNK_ROWS]
-            temperature = torch.tensor([[heat[row] or 1.0] for row in rows], device=device)
+            heats = [heat[row] or 1.0 for row in rows]
+            temperature = None if set(heats) == {1.0} else torch.tensor(heats, device=device)[:, None]
             if free:
                 yield _Chunk(rows, temperature), part
                 continue
@@ -116,10 +124,14 @@ def score(
     def linearised(chunk: _Chunk, part: Tensor) -> Tensor:
         """Each score depends on one state, so one backward pass finds all the slopes. Only they are kept."""
         copy = part.detach().requires_grad_()
-        scores = run(chunk, copy)
-        (slopes,) = torch.autograd.grad(scores[:, 0].sum(), copy)
-        change = ((part - part.detach()).float() * slopes).sum(-1)
-        return scores.detach() + torch.stack([change, torch.zeros_like(change)], dim=1)
+        scores = logits(copy, None)
+        logprobs = chunk.normalised(scores.detach())
+        columns = torch.tensor([[targets[row]] for row in chunk.rows], device=part.device)
+        chosen = logprobs.gather(1, columns)
+        (against,) = torch.autograd.grad(scores, copy, logprobs.exp_().scatter_(1, columns, chosen.expm1()))
+        slopes = -against if chunk.temperature is None else -against / chunk.temperature
+        change = ((part - part.detach()).float() * slopes).sum(-1, keepdim=True)
+        return torch.cat([chosen + change, torch.zeros_like(chosen)], dim=1)
 
     results, order = [], []
     for chunk, part in _chunks(states, allowed, temperatures):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from etude.core.errors import UsageError
+from etude.engine.allocator import keep_freed_memory
+from etude.engine.native.library import library
 from etude.engine.settings import HardwareSettings
 
 
@@ -30,11 +32,14 @@ class Hardware:
             "name": name,
             "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32",
             "threads": torch.get_num_threads(),
+            "compiled_kernels": self.device.type == "cpu" and library() is not None,
         }
 
 
 def choose_hardware(settings: HardwareSettings) -> Hardware:
     device = _device(settings.device)
+    if device.type == "cpu":
+        keep_freed_memory()
     if settings.threads:
         torch.set_num_threads(settings.threads)
     bf16 = _has_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"

@@ -8,11 +8,12 @@ import torch
 from peft.tuners import lora
 from torch import Tensor
 from torch.nn.functional import linear
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from etude.engine.native import layers as native
+from etude.engine.native.library import takes
 
 Overrides = dict[torch.nn.Module, Callable[..., Any]]
-
-# In fp32 on a CPU, up to this many rows are multiplied faster with the weight as the left operand.
-FEW_ROWS = 512
 
 
 def shortcuts(layers: torch.nn.Module) -> Overrides:
@@ -26,14 +27,34 @@ def shortcuts(layers: torch.nn.Module) -> Overrides:
         elif _is_plain_lora(module):
             found[module] = partial(_adapted, module)
             inner.update(module.modules())
+        elif _is_frozen_rms_norm(module):
+            found[module] = partial(_normalised, module)
     return found
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() <= FEW_ROWS * x.shape[-1]):
-        return linear(x, weight, bias)
-    y = torch.mm(weight, x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
-    return y if bias is None else y + bias
+    if native.can_project(x, weight):
+        return _biased(native.project(x, weight), bias)
+    return linear(x, weight, bias)
+
+
+def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y.add_(bias)
+
+
+def _is_frozen_rms_norm(module: Any) -> bool:
+    """Transformers gives each family its own copy of a class, so the code itself is compared."""
+    own, known = getattr(type(module).forward, "__code__", None), LlamaRMSNorm.forward.__code__
+    same = own and all(
+        getattr(own, part) == getattr(known, part) for part in ("co_code", "co_names", "co_consts")
+    )
+    return bool(same) and not module.weight.requires_grad and takes(module.weight)
+
+
+def _normalised(module: Any, x: Tensor) -> Tensor:
+    if x.dtype != module.weight.dtype or x.shape[-1:] != module.weight.shape:
+        return type(module).forward(module, x)
+    return native.normalise(x, module.weight, module.variance_epsilon)
 
 
 def _is_plain_lora(module: Any) -> bool:
@@ -50,9 +71,10 @@ def _adapted(module: Any, x: Tensor) -> Tensor:
     base, (name,) = module.base_layer, module.active_adapters
     if module.disable_adapters or name not in module.lora_A:
         return project(x, base.weight, base.bias)
-    rows, down, up = (
-        t.to(base.weight.dtype) for t in (x, module.lora_A[name].weight, module.lora_B[name].weight)
-    )
+    down, up = module.lora_A[name].weight, module.lora_B[name].weight
+    if native.can_project(x, base.weight) and down.dtype == up.dtype == torch.float32:
+        return _biased(native.project(x, base.weight, (down, up, module.scaling[name])), base.bias)
+    rows, down, up = (t.to(base.weight.dtype) for t in (x, down, up))
     inputs = (rows.reshape(-1, x.shape[-1]), base.weight, base.bias, down, up, module.scaling[name])
     y = _Lora.apply(*inputs) if torch.is_grad_enabled() else _lora(*inputs)[0]
     return y.view(*x.shape[:-1], -1)
@@ -62,7 +84,7 @@ def _lora(
     x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
     narrow = torch.mm(x, down.T)
-    return project(x, weight, bias).addmm_(narrow, up.T, alpha=scale), narrow
+    return linear(x, weight, bias).addmm_(narrow, up.T, alpha=scale), narrow
 
 
 class _Lora(torch.autograd.Function):

@@ -55,6 +55,12 @@ class Pack:
     stems: tuple[int, ...]
 
 
+def shared_length(a: Indices, b: Indices) -> int:
+    """Paths in a tree never meet again once they have parted."""
+    overlap = min(len(a), len(b))
+    return int(np.count_nonzero(a[:overlap] == b[:overlap]))
+
+
 def merge(sequences: Sequence[Ids], held: int = 0) -> Tree:
     """The first `held` tokens are common to all and are left out. They keep their places in the paths."""
     tokens: list[int] = []

@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from etude.engine.attention.blocks import BlockAttention
-from etude.engine.attention.cpu import CpuAttention
+from etude.engine.attention.compiled import CompiledAttention
 from etude.engine.attention.flex import FlexAttention
+from etude.engine.native import library
 from etude.engine.tree import Span
 
 IMPLEMENTATION = "etude_tree"
@@ -48,10 +49,10 @@ class Layout:
             kernel: Kernel
             if self._flex:
                 kernel = FlexAttention(self._spans, window, cap, self._device)
-            elif self._device.type == "cpu" and cap is None and query.shape[-1] == value.shape[-1]:
-                kernel = CpuAttention(self._spans, window, query.dtype)
+            elif cap is None and query.shape[-1] == value.shape[-1] and library.takes(query):
+                kernel = CompiledAttention(self._spans, window)
             else:
-                kernel = BlockAttention(self._spans, window, cap, self._device, query.dtype)
+                kernel = BlockAttention(self._spans, window, cap, query.shape[1] // value.shape[1], query)
             self._kernels[window, cap] = kernel
         return self._kernels[window, cap]
 
