@@ -77,7 +77,7 @@ class Flops:
         return sum(2 * self._hidden * (len(ids) if ids else self._vocabulary) for ids in sets)
 
     def update(self, turns: Sequence[Tokens]) -> float:
-        """The least for a gradient: each distinct token once, and the last MLP only where a decision reads it."""
+        """The least for a gradient: each distinct token once, and the last MLP only at decisions."""
         tree = Count.of_tree([read(turn) for turn in turns])
         unread = max(tree.tokens - sum(len(turn.decisions) for turn in turns), 0)
         return self.both_ways(tree) - unread * (2 * self._mlp[0] + 3 * self._mlp[1]) + 2 * self.head(turns)

@@ -41,7 +41,7 @@ def stock_slowdown(trl: Trl, rows: Sequence[Row], batch_tokens: int) -> float:
 
 
 def replay(trl: Trl, steps: Sequence[Step], end_id: int, batch_tokens: int, tokens: int) -> dict[str, Any]:
-    """About `tokens` tokens are timed in sampling and half as many in the update, or all if there are fewer."""
+    """About `tokens` tokens are timed in sampling and half as many in the update, if there are so many."""
     rounds = [
         [e.turns[n].reply.tokens.prompt_ids for e in step.episodes if n < len(e.turns)]
         for step in steps

@@ -1,6 +1,6 @@
 """Times Etude beside TRL, and prints the tables of docs/performance.md.
 
-    python benchmarks/speed.py [--short] [--workloads tool window] [--layers all 8] [--json FILE] [key=value ...]
+    python benchmarks/speed.py [--short] [--workloads tool window] [--layers all 8] [key=value ...]
 
 Settings such as hardware.precision=fp32 apply to both sides.
 """

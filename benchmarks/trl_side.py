@@ -5,10 +5,10 @@ are the environments, all in its favour.
 """
 
 import tempfile
-from contextlib import nullcontext
-from unittest.mock import patch
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from datasets import Dataset

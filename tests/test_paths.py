@@ -37,6 +37,16 @@ def random_turns(seed, count=14, longest=9):
     return turns
 
 
+def nested_turns():
+    """A system prompt, two tasks below it and three episodes below each, with a turn inside each stretch."""
+    turns = []
+    for task in (10, 11):
+        for episode in (12, 13, 14):
+            ids = tuple(token + n % 3 for token in (5, task * 3, episode * 5) for n in range(40))
+            turns += [Tokens(ids[:end], ids[end : end + 3], (-4.0,) * 3) for end in (38, 78, 100, 117)]
+    return turns
+
+
 def outcome(engine, turns, unit="token"):
     """Log-probabilities, loss and gradient."""
     rng = random.Random(0)
@@ -172,13 +182,12 @@ def test_the_probe_finds_a_window_that_only_the_mask_knows():
     assert "sliding window" in tiny.engine(tiny.model("llama", sliding_window=500)).fallback
 
 
-@pytest.mark.parametrize("device", ["cuda", "mps"])
-def test_an_accelerator_agrees_with_the_cpu(device):
-    if not getattr(torch, device).is_available():
-        pytest.skip(f"no {device} device")
-    name, turns = tiny.model("gemma3_text"), random_turns(0)
-    fast = tiny.engine(name, train="full", hardware={"device": device})
-    assert fast.path.name == "tree"
-    assert_same(outcome(fast, turns), outcome(tiny.engine(name, train="full", hardware=PLAIN), turns))
-    sampled = tiny.sample(fast, [tiny.ask("hello", max_tokens=5)])[0].tokens
-    assert fast.logprobs(ACTOR, [sampled])[0] == pytest.approx(sampled.logprobs, abs=1e-3)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_flex_attention_agrees_with_the_plain_path_on_a_split_tree(family):
+    """Forward only: on a CPU, PyTorch has no backward pass for it."""
+    fast, plain = (tiny.engine(tiny.model(family), hardware=h) for h in ({"pack_tokens": 60}, PLAIN))
+    fast.path.flex = True
+    turns = nested_turns()
+    assert any(pack.stems for pack in cut([turn.prompt_ids for turn in turns], 60))
+    for found, expected in zip(fast.logprobs(ACTOR, turns), plain.logprobs(ACTOR, turns), strict=True):
+        assert found == pytest.approx(expected, abs=1e-4)

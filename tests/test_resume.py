@@ -181,6 +181,20 @@ def test_a_folder_is_never_overwritten_or_shared():
     assert story("run") == before
 
 
+@pytest.mark.parametrize(
+    "content", [None, b"[[[-1,[5", b"[[[99999,[5]]]]", b"[[[-1,[99999]]]]", b"[[[-7,[]]]]"]
+)
+def test_a_lost_record_of_the_cache_changes_only_rounding(content):
+    etude.train(**small_run("whole", steps=3))
+    etude.train(**small_run("run"))
+    file = Path("run/checkpoints/step-000002/cache.json")
+    assert json.loads(file.read_text())
+    file.write_bytes(content) if content else file.unlink()
+    etude.train(resume="run", steps=3)
+    found, expected = (lines(f"{run}/metrics.jsonl")[-1]["grad_norm"] for run in ("run", "whole"))
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
 def test_a_damaged_checkpoint_is_named():
     etude.train(**small_run("run"))
     Path("run/checkpoints/step-000002/actor.safetensors").write_bytes(b"half")

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -97,6 +98,11 @@ def engine(name=None, *, roles=(Role(ACTOR),), moved=True, hardware=None, **sett
         for weight in built.roles.trained[ACTOR].values():
             weight.data += 0.05 * torch.randn(weight.shape, generator=generator).to(weight.device)
     return built
+
+
+def require(device):
+    if not getattr(torch, device).is_available():
+        pytest.skip(f"no {device} device")
 
 
 def ask(text, seed=0, **options):

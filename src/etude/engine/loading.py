@@ -53,7 +53,9 @@ def load_model(settings: ModelSettings, dtype: torch.dtype, device: torch.device
 
 def _four_bit_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     if importlib.util.find_spec("bitsandbytes") is None:
-        raise UsageError("model.quantization=4bit needs bitsandbytes. Run: pip install bitsandbytes")
+        raise UsageError(
+            "model.quantization=4bit needs bitsandbytes. In Etude's folder, run: pip install '.[4bit]'"
+        )
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     return {"quantization_config": config, "device_map": {"": device}}
 

@@ -30,7 +30,7 @@ class FlexAttention:
             pad(x.transpose(0, 1), (0, 0, 0, -len(x) % TILE)).contiguous()[None] for x in (query, key, value)
         )
         # Only the compiled kernel skips tiles. The uncompiled one checks the masks without a GPU.
-        attend: Callable[..., Any] = _compiled() if query.is_cuda else flex_attention
+        attend: Any = _compiled() if query.is_cuda else flex_attention
         output = attend(q, k, v, self._capped, self.mask, scale=scale, enable_gqa=True)
         return output[0, :, : len(query)].transpose(0, 1)
 

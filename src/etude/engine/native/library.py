@@ -29,7 +29,7 @@ def library() -> ctypes.CDLL | None:
         with tempfile.TemporaryDirectory(prefix="etude-") as folder:
             built = Path(folder, "kernels.so")
             command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *sources, "-o", built, "-lm"]
-            subprocess.run(command, check=True, capture_output=True, timeout=120)
+            subprocess.run(list(map(str, command)), check=True, capture_output=True, timeout=120)
             return ctypes.CDLL(str(built))
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
