@@ -12,7 +12,7 @@ from helpers import recipe
 import etude
 from etude.core.policy import ACTOR, REFERENCE
 from etude.core.update import Example, Role, Update
-from etude.engine import distribution
+from etude.engine import distribution, tiles
 from etude.engine.learner import Learner
 from etude.losses.policy_gradient import Likelihood, PolicyLoss
 
@@ -120,15 +120,40 @@ def test_chunked_scores_agree_with_dense_ones():
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("scale", [1, 30], ids=["unsure", "nearly certain"])
+@pytest.mark.parametrize("width", [1, 7, 64])
+def test_tiled_scores_agree_with_dense_ones(width, scale, monkeypatch):
+    monkeypatch.setattr(tiles, "CPU_COLUMNS", width)
+    torch.manual_seed(0)
+    rows = tiles.TILE_ROWS + 5
+    states, head, heat = torch.randn(rows, 8, requires_grad=True), torch.randn(50, 8), torch.rand(rows) + 0.5
+
+    def logits(s, columns):
+        return scale * (s @ head[columns].T.to(s) / 5).tanh() * 5
+
+    dense = (logits(states.double(), slice(None)) / heat[:, None]).log_softmax(1)
+    targets, mix = dense.exp().multinomial(1), torch.randn(rows)
+    tiled = distribution.score(
+        logits, states, [None] * rows, heat.tolist(), targets[:, 0].tolist(), False, 50
+    )
+    results = [
+        [scores, *torch.autograd.grad((scores * mix).sum(), states)]
+        for scores in (tiled[0], dense.gather(1, targets)[:, 0].float())
+    ]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory in Linux's units")
-def test_full_vocabulary_logits_exist_only_in_chunks():
+@pytest.mark.parametrize("entropy", [False, True])
+def test_full_vocabulary_logits_exist_only_in_chunks(entropy):
     """Dense, these logits would take 4.64 GiB."""
-    program = """
+    program = f"""
 import resource, torch
 from etude.engine.distribution import score
 states, head = torch.randn(8192, 8, requires_grad=True), torch.randn(151936, 8)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-logprob, entropy = score(lambda s, _: s @ head.T, states, [None] * 8192, [1.0] * 8192, [7] * 8192, True)
+logits = lambda s, columns: s @ (head if columns is None else head[columns]).T
+logprob, entropy = score(logits, states, [None] * 8192, [1.0] * 8192, [7] * 8192, {entropy}, 151936)
 (logprob + entropy).sum().backward()
 print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20)
 """

@@ -48,13 +48,13 @@ def nested_turns():
 
 
 def outcome(engine, turns, unit="token"):
-    """Log-probabilities, loss and gradient."""
+    """Log-probabilities, loss and gradient. Without an entropy bonus, a frozen head is read in tiles."""
     rng = random.Random(0)
     examples = [
         Example(
             tokens=turn,
             advantage=rng.gauss(0, 1),
-            entropy_bonus=0.1,
+            entropy_bonus=0.0 if unit == "episode" else 0.1,
             episode=n % 4,
             reference_logprobs=turn.decision_logprobs,
         )
@@ -67,7 +67,7 @@ def outcome(engine, turns, unit="token"):
 
 
 def assert_same(found, expected):
-    assert expected[2].abs().max() > 1e-2
+    assert expected[2].abs().max() > 5e-3
     for a, b in zip(found, expected, strict=True):
         torch.testing.assert_close(a, b, atol=1e-4, rtol=0)
 

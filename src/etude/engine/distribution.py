@@ -4,7 +4,7 @@ It is the softmax of logits over temperature, among the allowed tokens. Nothing 
 checkpoint's generation settings are ignored.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from etude.engine.tiles import TILE_ROWS, Logits, tiled_logprobs
+
 CHUNK_ROWS = 128
 
-Logits = Callable[[Tensor, Tensor | None], Tensor]
 Allowed = tuple[int, ...] | None
 
 
@@ -32,9 +33,7 @@ class _Chunk:
 
     def logprobs(self, logits: Logits, states: Tensor) -> Tensor:
         columns = None if self.ids is None else torch.tensor(self.ids, device=states.device)
-        return self.normalised(logits(states, columns))
-
-    def normalised(self, scores: Tensor) -> Tensor:
+        scores = logits(states, columns)
         if self.temperature is not None:
             scores = scores / self.temperature
         if self.barred is not None:
@@ -43,16 +42,16 @@ class _Chunk:
 
 
 def _chunks(
-    states: Tensor, allowed: Sequence[Allowed], heat: Sequence[float]
+    states: Tensor, allowed: Sequence[Allowed], heat: Sequence[float], free_rows: int = CHUNK_ROWS
 ) -> Iterator[tuple[_Chunk, Tensor]]:
     device = states.device
-    for free in (True, False):
+    for free, size in ((True, free_rows), (False, CHUNK_ROWS)):
         kind = [row for row, ids in enumerate(allowed) if (ids is None) == free]
         if not kind:
             continue
-        parts = states.index_select(0, torch.tensor(kind, device=device)).split(CHUNK_ROWS)
+        parts = states.index_select(0, torch.tensor(kind, device=device)).split(size)
         for n, part in enumerate(parts):
-            rows = kind[n * CHUNK_ROWS : (n + 1) * CHUNK_ROWS]
+            rows = kind[n * size : (n + 1) * size]
             heats = [heat[row] or 1.0 for row in rows]
             temperature = None if set(heats) == {1.0} else torch.tensor(heats, device=device)[:, None]
             if free:
@@ -104,11 +103,11 @@ def score(
     temperatures: Sequence[float],
     targets: Sequence[int],
     with_entropy: bool,
-    fixed_head: bool = False,
+    frozen_columns: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The log-probability of each target, and the entropy of its distribution (zero unless asked for).
 
-    `fixed_head` says that no weight behind `logits` needs a gradient.
+    `frozen_columns` is the size of the vocabulary, if `logits` comes from a frozen head that can be sliced.
     """
 
     def run(chunk: _Chunk, part: Tensor) -> Tensor:
@@ -121,27 +120,19 @@ def score(
         finite = logprobs if chunk.barred is None else logprobs.masked_fill(chunk.barred, 0.0)
         return torch.stack([chosen, -(logprobs.exp() * finite).sum(-1)], dim=1)
 
-    def linearised(chunk: _Chunk, part: Tensor) -> Tensor:
-        """Each score depends on one state, so one backward pass finds all the slopes. Only they are kept."""
-        copy = part.detach().requires_grad_()
-        scores = logits(copy, None)
-        logprobs = chunk.normalised(scores.detach())
-        columns = torch.tensor([[targets[row]] for row in chunk.rows], device=part.device)
-        chosen = logprobs.gather(1, columns)
-        (against,) = torch.autograd.grad(scores, copy, logprobs.exp_().scatter_(1, columns, chosen.expm1()))
-        slopes = -against if chunk.temperature is None else -against / chunk.temperature
-        change = ((part - part.detach()).float() * slopes).sum(-1, keepdim=True)
-        return torch.cat([chosen + change, torch.zeros_like(chosen)], dim=1)
-
+    tiled_columns = None if with_entropy else frozen_columns
     results, order = [], []
-    for chunk, part in _chunks(states, allowed, temperatures):
-        # Autograd would keep every chunk's logits for the backward pass.
-        if chunk.ids is not None or len(allowed) <= CHUNK_ROWS or not torch.is_grad_enabled():
-            results.append(run(chunk, part))
-        elif fixed_head and not with_entropy:
-            results.append(linearised(chunk, part))
-        else:
+    for chunk, part in _chunks(states, allowed, temperatures, TILE_ROWS if tiled_columns else CHUNK_ROWS):
+        if chunk.ids is None and tiled_columns:
+            wanted = torch.tensor([[targets[row]] for row in chunk.rows], device=part.device)
+            heat = torch.ones_like(wanted).float() if chunk.temperature is None else chunk.temperature
+            chosen = tiled_logprobs(logits, tiled_columns, part, heat, wanted)
+            results.append(torch.stack([chosen, torch.zeros_like(chosen)], dim=1))
+        elif chunk.ids is None and len(allowed) > CHUNK_ROWS and torch.is_grad_enabled():
+            # Autograd would keep every chunk's logits for the backward pass.
             results.append(checkpoint(run, chunk, part, use_reentrant=False))
+        else:
+            results.append(run(chunk, part))
         order += chunk.rows
     both = torch.cat(results).index_select(0, torch.tensor(order, device=states.device).argsort())
     return both[:, 0], both[:, 1]

@@ -13,7 +13,7 @@ from etude.core.update import Role
 from etude.engine.budget import choose_budget, within_memory
 from etude.engine.distribution import score
 from etude.engine.hardware import choose_hardware
-from etude.engine.head import head_is_trained
+from etude.engine.head import frozen_columns
 from etude.engine.loading import context_limit, load_model
 from etude.engine.path import Path
 from etude.engine.plain_path import PlainPath
@@ -60,7 +60,7 @@ class Engine:
         Run a pack's backward pass before asking for the next. The gradient is whole when the iterator ends.
         """
         positions = [[len(turn.prompt_ids) - 1 + i for i in turn.decisions] for turn in turns]
-        fixed_head = self.path.name == "tree" and not head_is_trained(model)
+        columns = frozen_columns(model) if self.path.name == "tree" else None
         for members, states in self.path.states(model, [_inputs(turn) for turn in turns], positions):
             decisions = [(turns[n], i) for n in members for i in turns[n].decisions]
             scores = score(
@@ -70,7 +70,7 @@ class Engine:
                 [turn.temperature for turn, _ in decisions],
                 [turn.reply_ids[i] for turn, i in decisions],
                 with_entropy,
-                fixed_head,
+                columns,
             )
             yield members, torch.stack(scores)
 

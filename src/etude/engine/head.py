@@ -8,23 +8,30 @@ from torch.nn.functional import linear
 
 from etude.engine.hardware import Hardware
 from etude.engine.shortcuts import project
+from etude.engine.tiles import Columns
 
 
-def head_is_trained(model: Any) -> bool:
-    return any(weight.requires_grad for weight in model.get_output_embeddings().parameters())
-
-
-def output_logits(model: Any, states: Tensor, columns: Tensor | None, hardware: Hardware) -> Tensor:
-    """fp32 logits. The probe catches a model that treats its logits in a way not listed here."""
+def frozen_columns(model: Any) -> int | None:
+    """The size of the vocabulary, if the head is one matrix that needs no gradient now."""
     head = model.get_output_embeddings()
-    if columns is not None and type(head) is torch.nn.Linear:
-        bias = None if head.bias is None else head.bias.index_select(0, columns).float()
-        logits = linear(states.float(), head.weight.index_select(0, columns).float(), bias)
-    else:
+    trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in head.parameters())
+    return head.out_features if type(head) is torch.nn.Linear and not trained else None
+
+
+def output_logits(model: Any, states: Tensor, columns: Columns, hardware: Hardware) -> Tensor:
+    """fp32 logits. The probe catches a model that treats its logits in a way not listed here."""
+    head, part = model.get_output_embeddings(), slice(None) if columns is None else columns
+    if type(head) is not torch.nn.Linear:
         with hardware.autocast():
-            plain = type(head) is torch.nn.Linear
-            logits = project(states, head.weight, head.bias) if plain else head(states)
-        logits = (logits if columns is None else logits.index_select(1, columns)).float()
+            logits = head(states)[:, part].float()
+    elif isinstance(part, slice):
+        with hardware.autocast():
+            logits = project(
+                states, head.weight[part], None if head.bias is None else head.bias[part]
+            ).float()
+    else:
+        bias = None if head.bias is None else head.bias.index_select(0, part).float()
+        logits = linear(states.float(), head.weight.index_select(0, part).float(), bias)
     config = model.config.get_text_config()
     if scale := getattr(config, "logit_scale", None):
         logits = logits * scale

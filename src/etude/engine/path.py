@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from etude.engine.tiles import Columns
 from etude.engine.tree import Ids
 
 # Rounding depends on what shares a pass. So to be rebuilt exactly, a cache is described by the passes that
@@ -46,7 +47,7 @@ class Path(Protocol):
         `weights` names the role and version. `growing` says that the next call will add free text to these.
         """
 
-    def logits(self, model: Any, states: Tensor, columns: Tensor | None) -> Tensor:
+    def logits(self, model: Any, states: Tensor, columns: Columns) -> Tensor:
         """fp32 logits of the token ids in `columns`, or of the whole vocabulary."""
 
     def journal(self) -> Journal:

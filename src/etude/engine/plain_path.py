@@ -9,6 +9,7 @@ from torch import Tensor
 
 from etude.engine.hardware import Hardware
 from etude.engine.path import Journal
+from etude.engine.tiles import Columns
 from etude.engine.tree import Ids
 
 
@@ -71,8 +72,8 @@ class PlainPath:
             states.update(zip((single[i] for i in pack), logits, strict=True))
         return torch.stack([states[index] for index in range(len(contexts))])
 
-    def logits(self, model: Any, states: Tensor, columns: Tensor | None) -> Tensor:
-        return (states if columns is None else states.index_select(1, columns)).float()
+    def logits(self, model: Any, states: Tensor, columns: Columns) -> Tensor:
+        return (states if columns is None else states[:, columns]).float()
 
     def _padded(self, model: Any, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]) -> Tensor:
         # Padding goes on the right, where no causal model can see it, recurrent ones included.

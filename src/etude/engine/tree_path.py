@@ -14,6 +14,7 @@ from etude.engine.head import output_logits
 from etude.engine.path import Journal
 from etude.engine.stack import Stack
 from etude.engine.stems import Kept, Stems
+from etude.engine.tiles import Columns
 from etude.engine.tree import Ids, Indices, cut, merge
 
 
@@ -67,7 +68,7 @@ class TreePath:
             self.cache.close_journal()
         return states
 
-    def logits(self, model: Any, states: Tensor, columns: Tensor | None) -> Tensor:
+    def logits(self, model: Any, states: Tensor, columns: Columns) -> Tensor:
         return output_logits(model, states, columns, self._hardware)
 
     def _pass(

@@ -11,6 +11,8 @@ or a maximum within a vector. Scores are in units of log 2.
 #include "vector.h"
 
 #define CHUNK 32
+#define LANES 96
+#define TILE_VECTORS (LANES / WIDTH)
 #define LOG2_E 1.44269504f
 
 /* `count` keys from `position` on, whose slots are listed from `offset` on, above these tokens. */
@@ -38,8 +40,12 @@ INLINE void multiply_fixed(int vectors, i64 rows, i64 depth, const float *a, i64
     for (i64 top = 0; top < rows; top += ROWS, a += ROWS * a_row, c += ROWS * c_row) {
         vec sums[ROWS][VECTORS];
         EACH_SUM sums[r][v] = add ? ((vec *)(c + r * c_row))[v] : splat(0);
-        for (i64 k = 0; k < depth; k++)
-            EACH_SUM sums[r][v] += a[r * a_row + k * a_step] * ((const vec *)(b + k * b_row))[v];
+#pragma GCC unroll 2
+        for (i64 k = 0; k < depth; k++) {
+            vec across[VECTORS];
+            EACH_VECTOR across[v] = in_register(((const vec *)(b + k * b_row))[v]);
+            EACH_SUM sums[r][v] += a[r * a_row + k * a_step] * across[v];
+        }
         EACH_SUM ((vec *)(c + r * c_row))[v] = sums[r][v];
     }
 }
@@ -91,7 +97,7 @@ static int next_chunk(const Tree *t, const Tile *tile, Chunk *c) {
 }
 
 /* Set to -inf the scores, in vector `v`, of keys that a query does not see. */
-static void hide(const Tree *t, const Tile *tile, const Chunk *c, i64 v, vec (*scores)[VECTORS]) {
+static void hide(const Tree *t, const Tile *tile, const Chunk *c, i64 v, vec (*scores)[TILE_VECTORS]) {
     const Run *run = t->runs + c->run;
     ivec token = ((const ivec *)tile->token)[v], position = ((const ivec *)tile->position)[v];
     int whole = token[0] >= run->first_token && token[WIDTH - 1] >= 0 && token[WIDTH - 1] < run->end_token;
@@ -122,7 +128,7 @@ static void gather(const Tree *t, const Tile *tile, const Chunk *c, const void *
 /* A tile's rows of `from`, times `scale`, both as rows and as columns. */
 static void read_tile(const Tree *t, const Tile *tile, const void *from, float scale, float *rows, float *columns) {
     i64 wide = padded(t);
-    for (i64 n = 0; n < LANES; n++)
+    for (i64 n = 0; n < tile->lanes + (-tile->lanes & (WIDTH - 1)); n++)
         for (i64 d = 0; d < wide; d += WIDTH) {
             vec x = splat(0);
             if (n < tile->lanes) x = scale * load(from, tile->rows[n] * t->width + d, t->width - d, t->bf16);
@@ -133,11 +139,11 @@ static void read_tile(const Tree *t, const Tile *tile, const void *from, float s
 
 static void write_row(const Tree *t, const Tile *tile, i64 n, const float *columns, float scale, void *to) {
     for (i64 d = 0; d < t->width; d += WIDTH)
-        store(to, tile->rows[n] * t->width + d, t->width - d, t->bf16, scale * column(columns + d * LANES + n));
+        store(to, tile->rows[n] * t->width + d, t->width - d, t->bf16, scale * column(columns + d * LANES + n, LANES));
 }
 
 #define BUFFER(name, size) float name[size] __attribute__((aligned(64)))
-#define SCORES(name) vec name[CHUNK][VECTORS] __attribute__((aligned(64)))
+#define SCORES(name) vec name[CHUNK][TILE_VECTORS] __attribute__((aligned(64)))
 #define TREE_PARAMETERS i64 threads, i64 tokens, i64 key_heads, i64 group, i64 width, i64 window, i64 bf16, \
                         i64 run_count, const Run *runs, const i64 *slots, const i64 *positions
 #define TREE {tokens, key_heads, group, width, window, run_count, bf16, runs, slots, positions}
@@ -147,17 +153,19 @@ void attend(TREE_PARAMETERS, float scale, const void *query, const void *key, co
             float *totals) {
     const Tree tree = TREE, *t = &tree;
     /* Narrow tiles share out a small pass better. */
-    i64 wide = padded(t), lanes = tokens * group * key_heads < 2 * threads * LANES ? WIDTH : LANES;
+    i64 wide = padded(t), lanes = LANES;
+    while (lanes > WIDTH && tokens * group * key_heads < 2 * threads * lanes)
+        lanes = lanes > VECTORS * WIDTH ? lanes / 2 : WIDTH;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (i64 number = 0; number < (tokens * group + lanes - 1) / lanes * key_heads; number++) {
         BUFFER(queries, wide * LANES); BUFFER(sums, wide * LANES); BUFFER(rows, CHUNK * wide);
         SCORES(scores);
-        vec peak[VECTORS], mass[VECTORS];
+        vec peak[TILE_VECTORS], mass[TILE_VECTORS];
         Tile tile;
         open_tile(t, number, lanes, &tile);
         read_tile(t, &tile, query, scale * LOG2_E, sums, queries);
         memset(sums, 0, sizeof sums);
-        for (int v = 0; v < VECTORS; v++) peak[v] = splat(-1e30f), mass[v] = splat(0);
+        for (int v = 0; v < TILE_VECTORS; v++) peak[v] = splat(-1e30f), mass[v] = splat(0);
         for (Chunk c = {.run = -1}; next_chunk(t, &tile, &c);) {
             i64 vectors = c.to - c.from, left = c.from * WIDTH;
             gather(t, &tile, &c, key, rows);
@@ -200,7 +208,7 @@ void attend_backward(TREE_PARAMETERS, float scale, const void *query, const void
         BUFFER(pull_rows, LANES * wide); BUFFER(pulls, wide * LANES);
         BUFFER(keys, CHUNK * wide); BUFFER(rows, CHUNK * wide);
         SCORES(weights); SCORES(slopes);
-        vec logsum[VECTORS] = {0}, mean[VECTORS] = {0};
+        vec logsum[TILE_VECTORS] = {0}, mean[TILE_VECTORS] = {0};
         i64 own = omp_get_thread_num() * size;
         Tile tile;
         open_tile(t, number, LANES, &tile);

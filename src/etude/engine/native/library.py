@@ -13,7 +13,15 @@ import torch
 from torch import Tensor
 
 DTYPES = (torch.float32, torch.bfloat16)
-_FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+_FLAGS = [
+    "-O2",
+    "-march=native",
+    "-ffp-contract=fast",
+    "-fno-strict-aliasing",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+]
 
 
 @cache

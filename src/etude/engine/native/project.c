@@ -17,20 +17,25 @@ const int multiplies_bf16 = 1;
 const int multiplies_bf16 = 0;
 #endif
 
-typedef int32_t word __attribute__((may_alias));
+#define LANES (VECTORS * WIDTH)
+
+typedef int32_t word;
 typedef vec Sums[ROWS][VECTORS];
 
 /* Add `rows` rows of `a`, each `depth` words long, times `b`. A word is one fp32 number or two in bf16. */
 INLINE void add_fixed(int vectors, int bf16, i64 rows, i64 depth, const float *a, const vec *b, Sums to) {
     Sums sums;
     const float *row[ROWS];
-    _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; r++) row[r] = a + MIN(r, rows - 1) * depth;
+    EACH_ROW row[r] = a + MIN(r, rows - 1) * depth;
     EACH_SUM sums[r][v] = to[r][v];
+#pragma GCC unroll 4
     for (i64 k = 0; k < depth; k++, b += vectors) {
         __builtin_prefetch(a + (2 * depth + k) * ROWS);
+        vec across[VECTORS];
+        EACH_VECTOR across[v] = in_register(b[v]);
         EACH_SUM {
-            if (bf16) sums[r][v] = DOT(sums[r][v], ((const word *)row[r])[k], b[v]);
-            else sums[r][v] += row[r][k] * b[v];
+            if (bf16) sums[r][v] = DOT(sums[r][v], ((const word *)row[r])[k], across[v]);
+            else sums[r][v] += row[r][k] * across[v];
         }
     }
     EACH_SUM to[r][v] = sums[r][v];
@@ -83,7 +88,7 @@ void project(i64 threads, i64 rows, i64 inputs, i64 outputs, i64 bf16, const wor
                 if (rank) add(vectors, 0, outputs - top, rank, up + top * rank, narrow, sums[part]);
             }
             for (i64 n = 0; n < lanes; n++)
-                store(y, (first + n) * outputs + left, outputs - left, bf16, column((float *)sums + n));
+                store(y, (first + n) * outputs + left, outputs - left, bf16, column((float *)sums + n, LANES));
         }
     }
 }

@@ -14,28 +14,36 @@
 /* A product is computed ROWS by VECTORS sums at a time, which is as many as the registers hold. */
 #define ROWS (WIDTH == 16 ? 8 : 4)
 #define VECTORS 3
-#define LANES (VECTORS * WIDTH)
-#define EACH_SUM _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; r++) \
-                 _Pragma("GCC unroll 3") for (int v = 0; v < vectors; v++)
+#define EACH_ROW _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; r++)
+#define EACH_VECTOR _Pragma("GCC unroll 3") for (int v = 0; v < vectors; v++)
+#define EACH_SUM EACH_ROW EACH_VECTOR
 
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 typedef int64_t i64;
-typedef float vec __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
-typedef int32_t ivec __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
+typedef float vec __attribute__((vector_size(4 * WIDTH), aligned(4)));
+typedef int32_t ivec __attribute__((vector_size(4 * WIDTH), aligned(4)));
 typedef uint32_t uvec __attribute__((vector_size(4 * WIDTH), aligned(4)));
-typedef uint16_t hvec __attribute__((vector_size(2 * WIDTH), aligned(2), may_alias));
+typedef uint16_t hvec __attribute__((vector_size(2 * WIDTH), aligned(2)));
+
+/* GCC would otherwise read x from memory again for each product, and the reads would set the pace. */
+INLINE vec in_register(vec x) {
+#ifdef __x86_64__
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
 
-/* WIDTH floats that lie LANES apart. */
-INLINE vec column(const float *top) {
+/* WIDTH floats that lie `step` apart. */
+INLINE vec column(const float *top, i64 step) {
     vec x;
-    _Pragma("GCC unroll 16") for (int i = 0; i < WIDTH; i++) x[i] = top[i * LANES];
+    _Pragma("GCC unroll 16") for (int i = 0; i < WIDTH; i++) x[i] = top[i * step];
     return x;
 }
 
