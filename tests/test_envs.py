@@ -8,7 +8,7 @@ from minigrid.utils.baby_ai_bot import BabyAIBot
 
 import etude
 from etude.collect.scripted import ScriptedSampler
-from etude.envs.babyai import ACTIONS, BabyAI
+from etude.envs.babyai import ACTIONS, BabyAI, describe_view
 from etude.envs.frozenlake import FrozenLake
 
 
@@ -27,6 +27,18 @@ def test_minigrids_own_bot_wins_through_the_offered_choices(level, capsys):
             step = env.step(word)
         assert (step.success, step.reward) == (True, 1.0)
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("level", ["GoToObj", "KeyCorridorS3R1", "KeyInBox"])
+def test_a_remembered_babyai_view_is_the_one_that_minigrid_draws(level):
+    rng = random.Random(0)
+    for episode in range(12):
+        env = BabyAI(level)
+        seen = env.reset(etude.Task("t", episode % 3))
+        for _ in range(60):
+            drawn = type(env._world).gen_obs(env._world)
+            assert seen.text == f"Mission: {drawn['mission']}.\n{describe_view(drawn['image'])}"
+            seen = env.step(rng.choice(seen.choices)).observation
 
 
 def test_the_babyai_view_tells_where_the_object_is_only_when_it_is_in_sight():

@@ -1,5 +1,6 @@
 """BabyAI's grid worlds, told in words."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import gymnasium
@@ -15,6 +16,8 @@ from etude.core.task import Task
 MOVES = {"left": Actions.left, "right": Actions.right, "forward": Actions.forward}
 ACTIONS = {**MOVES, "pick up": Actions.pickup, "drop": Actions.drop, "toggle": Actions.toggle}
 _DOOR_STATES = {index: name for name, index in STATE_TO_IDX.items()}
+_MAX_VIEWS = 2048
+_views: dict[Hashable, dict[str, Any]] = {}
 
 # The generator prints each layout that it rejects. Redirecting stdout would affect every thread.
 roomgrid_level.print = lambda *args: None
@@ -29,6 +32,7 @@ class BabyAI(Env):
         if short not in levels:
             raise UsageError(f"BabyAI has no level {level!r}. {suggest(short, levels)}")
         self._world: Any = gymnasium.make(levels[short], disable_env_checker=True).unwrapped
+        self._world.gen_obs = self._view
 
     def reset(self, task: Task) -> Observation:
         seen, _ = self._world.reset(seed=task.seed)
@@ -47,6 +51,17 @@ class BabyAI(Env):
 
     def close(self) -> None:
         self._world.close()
+
+    def _view(self) -> dict[str, Any]:
+        """Drawing the view is most of a step, and the episodes of a group keep meeting the same states."""
+        world = self._world
+        things = tuple(thing and thing.encode() for thing in (world.carrying, *world.grid.grid))
+        state = (world.mission, world.width, *world.agent_pos, world.agent_dir, things)
+        if (view := _views.get(state)) is None:
+            if len(_views) >= _MAX_VIEWS:
+                _views.clear()
+            view = _views[state] = type(world).gen_obs(world)
+        return view
 
     def _observe(self, seen: dict[str, Any]) -> Observation:
         return Observation(
