@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import harmonic_mean
 from typing import Any, Self
 
 import torch
@@ -94,10 +95,13 @@ def timed(work: Callable[[], object]) -> float:
     return now() - started
 
 
-def matmul_rate(hardware: Hardware) -> float:
-    """The best FLOP/s of `torch.mm` on square matrices, in the run's precision."""
-    rates = []
+def matmul_rates(hardware: Hardware) -> list[float]:
+    """FLOP/s of `torch.mm` in the run's precision, call after call, at the square size where it does best."""
+    by_size = []
     for size in (1024, 2048, 8192) if hardware.device.type == "cuda" else (1024, 2048):
         a, b, out = torch.randn(3, size, size, device=hardware.device).to(hardware.dtype)
-        rates += [2 * size**3 / timed(partial(torch.mm, a, b, out=out)) for _ in range(6)]
-    return max(rates)
+        seconds: list[float] = []
+        while sum(seconds[1:]) < 1:
+            seconds.append(timed(partial(torch.mm, a, b, out=out)))
+        by_size.append([2 * size**3 / each for each in seconds[1:]])
+    return max(by_size, key=harmonic_mean)

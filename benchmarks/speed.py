@@ -12,16 +12,17 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from statistics import harmonic_mean
 from sys import stderr
 from typing import Any
 
-from cost import Count, Flops, matmul_rate, read
+from cost import Count, Flops, matmul_rates, read
 from etude_side import Etude, Step, turns_of
 from gradients import TOLERANCE, gradient_difference
 from replay import best_batch_tokens, replay, step_rows, stock_slowdown
 from tables import tables
 from transformers import AutoConfig
-from trl_side import Trl
+from trl_side import Trl, no_page_faults
 from workloads import Workload, workloads
 
 from etude.collect.runner import Runner
@@ -62,13 +63,15 @@ def measure(
             if workload.steps > 1:  # Its runs each start from the untrained model and an empty cache.
                 etude = Etude(workload, workload.recipe(layers.merge(overrides, {"seed": seed})), runner)
             trl.copy_weights(etude.engine.roles.trained[ACTOR])
-            rate = matmul_rate(hardware)
+            rates = matmul_rates(hardware)
             steps = [etude.step(price_skipping=True) for _ in range(min(workload.steps, effort.max_steps))]
-            rate = max(rate, matmul_rate(hardware))
+            rates += matmul_rates(hardware)
+            matmul = {"sustained": harmonic_mean(rates), "best": max(rates)}
             sizes = ((512, 1024, 2048) if on_cpu else (4096, 16384, 32768)) if effort.warm_up else (1024,)
-            batch_tokens = batch_tokens or best_batch_tokens(trl, step_rows(steps[0], end_id), sizes)
-            theirs = replay(trl, steps, end_id, batch_tokens, effort.trl_tokens if on_cpu else 10**9)
-            runs.append({"trl": theirs, "matmul_rate": rate, **_ours(steps, flops, end_id)})
+            with no_page_faults():
+                batch_tokens = batch_tokens or best_batch_tokens(trl, step_rows(steps[0], end_id), sizes)
+                theirs = replay(trl, steps, end_id, batch_tokens, effort.trl_tokens if on_cpu else 10**9)
+            runs.append({"trl": theirs, "matmul_rate": matmul, **_ours(steps, flops, end_id)})
             print(workload.title, adapted, runs[-1]["etude"], theirs["seconds"], file=stderr, flush=True)
     weights = etude.engine.roles.trained[ACTOR]
     slowdown = stock_slowdown(trl, step_rows(steps[0], end_id), batch_tokens)

@@ -1,6 +1,7 @@
 """Results as Markdown tables."""
 
 from collections.abc import Iterable, Sequence
+from operator import truediv
 from statistics import median
 from typing import Any
 
@@ -27,7 +28,17 @@ def tables(results: Sequence[Result]) -> str:
             ["Tokens, a row per turn", "A row per episode", "Tree", "Turns skipped", "Gain from skipping"],
             _tokens,
         ),
-        (["Update, GFLOP/s", "Matmul, GFLOP/s", "Share", "Gradient difference"], _rates),
+        (
+            [
+                "Update, GFLOP/s",
+                "Matmul, sustained",
+                "Share",
+                "Matmul, best call",
+                "Share",
+                "Gradient difference",
+            ],
+            _rates,
+        ),
     ]
     made = [
         table(["Workload", "Layers", *head], ([r["workload"], r["layers"], *cells(r)] for r in results))
@@ -68,9 +79,10 @@ def _tokens(result: Result) -> list[object]:
 
 
 def _rates(result: Result) -> list[object]:
-    rates = [
-        (run["flops"]["update"] / run["etude"]["seconds"]["update"], run["matmul_rate"])
-        for run in result["runs"]
-    ]
-    medians = (f"{median(each) / 1e9:.0f}" for each in zip(*rates, strict=True))
-    return [*medians, spread((a / b for a, b in rates), ".0%"), f"{result['gradient_difference']:.0e}"]
+    runs = result["runs"]
+    ours = [run["flops"]["update"] / run["etude"]["seconds"]["update"] for run in runs]
+    cells: list[object] = [f"{median(ours) / 1e9:.0f}"]
+    for kind in ("sustained", "best"):
+        rates = [run["matmul_rate"][kind] for run in runs]
+        cells += [f"{median(rates) / 1e9:.0f}", spread(map(truediv, ours, rates), ".0%")]
+    return [*cells, f"{result['gradient_difference']:.0e}"]

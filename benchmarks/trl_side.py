@@ -4,9 +4,11 @@ It runs TRL's own generation and loss. Its data loading, rewards, tokenising and
 are the environments, all in its favour.
 """
 
+import ctypes
+import platform
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -21,6 +23,23 @@ from trl.trainer.utils import pad
 
 from etude.engine.hardware import Hardware
 from etude.run.recipe import Recipe
+
+_MMAP_MAX, _GLIBC_DEFAULT = -4, 65_536
+
+
+@contextmanager
+def no_page_faults() -> Iterator[None]:
+    """Etude makes glibc keep freed memory. TRL's tensors are larger, so it gets that for every size."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_MMAP_MAX, 0)
+    torch.ones(3 * 2**27)  # Touch 1.5 GiB of heap before anything is timed.
+    try:
+        yield
+    finally:
+        mallopt(_MMAP_MAX, _GLIBC_DEFAULT)
 
 
 class Trl:

@@ -143,18 +143,19 @@ def test_tiled_scores_agree_with_dense_ones(width, scale, monkeypatch):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory in Linux's units")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 @pytest.mark.parametrize("entropy", [False, True])
 def test_full_vocabulary_logits_exist_only_in_chunks(entropy):
     """Dense, these logits would take 4.64 GiB."""
     program = f"""
-import resource, torch
+import torch
 from etude.engine.distribution import score
 states, head = torch.randn(8192, 8, requires_grad=True), torch.randn(151936, 8)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+before = peak()
 logits = lambda s, columns: s @ (head if columns is None else head[columns]).T
 logprob, entropy = score(logits, states, [None] * 8192, [1.0] * 8192, [7] * 8192, {entropy}, 151936)
 (logprob + entropy).sum().backward()
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20)
+print((peak() - before) / 2**20)
 """
     assert float(subprocess.check_output([sys.executable, "-c", program])) < 1

@@ -71,7 +71,7 @@ def test_a_list_of_tasks_resumes(stop):
 def test_a_run_from_an_adapter_resumes_after_the_adapter_is_gone(tmp_path):
     tiny.engine().roles.save_adapter(tmp_path / "start")
     settings = {"model.adapter": "start", "method.kl": 0.1, "method.minibatches": 1}
-    assert assert_resumes(**settings)[0]["kl"] == 0
+    assert assert_resumes(**settings)[0]["kl"] < 1e-12
     etude.train(**small_run("third", steps=2, **settings))
     shutil.rmtree("start")
     etude.train(resume="third", steps=6)

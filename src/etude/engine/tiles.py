@@ -1,7 +1,7 @@
 """Log-probabilities under a frozen head, a tile of the vocabulary at a time.
 
 Each depends on one state, so its slope in that state is all that the backward pass needs. The slopes are
-summed beside a running softmax. No logit is kept or computed twice, and many rows share each read of the head.
+summed beside a running softmax. No logit is kept, and many rows share each read of the head.
 """
 
 from collections.abc import Callable

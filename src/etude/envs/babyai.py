@@ -31,8 +31,9 @@ class BabyAI(Env):
         short = level.removeprefix("BabyAI-").partition("-v")[0]
         if short not in levels:
             raise UsageError(f"BabyAI has no level {level!r}. {suggest(short, levels)}")
-        self._world: Any = gymnasium.make(levels[short], disable_env_checker=True).unwrapped
-        self._world.gen_obs = self._view
+        world: Any = gymnasium.make(levels[short], disable_env_checker=True).unwrapped
+        world.gen_obs = self._view
+        self._world = world
 
     def reset(self, task: Task) -> Observation:
         seen, _ = self._world.reset(seed=task.seed)
