@@ -67,6 +67,12 @@ def linear(batch):
     done = command("train", *arguments(small_run("run", **mine)))
     assert done.returncode == 0, done.stderr
     assert re.search(r"before +[\d.]+%.*\n +after +[\d.]+%", done.stdout) and "left" in done.stderr
+    steps = lines("run/metrics.jsonl")
+    seen, computed = (sum(step[f"tokens_{kind}"] for step in steps) for kind in ("seen", "computed"))
+    assert f"{seen:,} seen, {computed:,} computed" in done.stdout and 0 < computed < seen
+    shares = re.search(r"(\d+)% sampling, (\d+)% updates, (\d+)% environments", done.stdout).groups()
+    assert sum(map(int, shares)) == pytest.approx(100, abs=1)
+    assert all(0 < step["seconds_sample"] < step["seconds_collect"] for step in steps)
     assert all(step["grad_norm"] > 0 for step in lines("run/metrics.jsonl"))
     assert {"step", "seconds", "episodes", "turns", "reward_mean", "success"} <= lines("run/metrics.jsonl")[
         0

@@ -95,6 +95,20 @@ def test_sampling_survives_running_out_of_memory(monkeypatch):
         tiny.sample(tight, [tiny.ask("z" * 200)])
 
 
+def test_a_run_says_that_it_ran_out_of_memory(monkeypatch, capsys):
+    real, failures = Learner.backward, [RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+
+    def backward(self, update):
+        if failures:
+            raise failures.pop()
+        return real(self, update)
+
+    monkeypatch.setattr(Learner, "backward", backward)
+    etude.train(**small_run("run"))
+    assert capsys.readouterr().err.count("passes now take 512 tokens") == 1
+    assert [step["pack_tokens"] for step in lines("run/metrics.jsonl")] == [512, 512]
+
+
 def test_the_automatic_budget_follows_free_memory_and_fits_in_it():
     engine = tiny.engine(lora_layers="all", hardware={"pack_tokens": 10_000})
     with engine.roles.use(ACTOR) as model:

@@ -28,9 +28,6 @@ class Context(Arena, Protocol):
     def max_tokens(self) -> int:
         """The agent's cap on a free reply."""
 
-    @property
-    def max_turns(self) -> int: ...
-
     def logprobs(self, role: str, turns: Sequence[Tokens]) -> list[list[float]]:
         """What `role` now gives each decision of each turn."""
 

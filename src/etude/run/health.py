@@ -12,11 +12,12 @@ MAX_GAP = 0.2
 
 
 class Health:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, pack_tokens: int) -> None:
         self._recipe = recipe
         self._warned_at: dict[str, int] = {}
         self._failed_steps = self._tied_steps = 0
         self._had_signal = False
+        self._pack_tokens = pack_tokens
 
     def warnings(self, metrics: dict[str, Any]) -> list[str]:
         fresh = []
@@ -56,6 +57,9 @@ class Health:
             yield "cut", f"{metrics['truncated_share']:.0%} of replies were cut off. See agent.max_tokens."
         if full := metrics["endings"].get("context"):
             yield "context", f"{full} episodes filled the context and ended early. Try agent=window."
+        if metrics["pack_tokens"] < self._pack_tokens:
+            self._pack_tokens = metrics["pack_tokens"]
+            yield f"memory {self._pack_tokens}", f"Out of memory: passes now take {self._pack_tokens} tokens."
         if metrics["updates_nonfinite"]:
             yield "nonfinite", "An update was skipped because its gradient was not finite."
         if (metrics["gap"] or 0) > MAX_GAP:

@@ -36,7 +36,7 @@ class Loop:
     ) -> None:
         self._recipe, self._tasks, self._runner = recipe, tasks, runner
         self._trainer, self._folder, self._progress = trainer, folder, progress
-        self._health = Health(recipe)
+        self._health = Health(recipe, trainer.engine.path.pack_tokens)
         self._between_steps = True
         trainer.on_progress = progress.episodes
 

@@ -49,7 +49,7 @@ class Trainer:
         self.position = Position()
         self._journal: Journal = []
         self.on_progress: Callable[[int, int], None] = lambda finished, total: None
-        self.max_tokens, self.max_turns = recipe.agent.max_tokens, recipe.env.max_turns
+        self.max_tokens = recipe.agent.max_tokens
         self._recipe, self._tasks, self._runner = recipe, tasks, runner
 
     def collect(self) -> list[Episode]:

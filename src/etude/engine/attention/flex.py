@@ -37,7 +37,8 @@ class FlexAttention:
 
 @cache
 def _compiled() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+    """Each mode, and each side of one tile or more, compiles anew. The usual limit of 8 would end a run."""
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True, recompile_limit=128)
 
 
 def _block_mask(spans: Sequence[Span], window: int | None, device: torch.device) -> BlockMask:
