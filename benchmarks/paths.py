@@ -3,7 +3,7 @@
 The quick start trains on the tree path. At each chosen step the plain path first does that same step, from
 the same weights, optimiser state, tasks and seeds.
 
-    python benchmarks/paths.py [--at 2 7 12 17 22] [--json FILE] [key=value ...]
+    python benchmarks/paths.py [--at 2 12] [--json FILE] [key=value ...]
 """
 
 import argparse
@@ -62,7 +62,7 @@ def line(label: str, plain: dict[str, float], tree: dict[str, float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("settings", nargs="*", metavar="key=value")
-    parser.add_argument("--at", type=int, nargs="+", default=[2, 7, 12, 17, 22], help="the steps to time")
+    parser.add_argument("--at", type=int, nargs="+", default=[2, 12], help="the steps to time")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     arguments = parser.parse_args()
     print("Each cell is plain / tree.\n")

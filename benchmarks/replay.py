@@ -5,6 +5,7 @@ Evenly spaced batches are timed, and their time is scaled by tokens to all of th
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import median
 from typing import Any, TypeVar
 
 from cost import timed
@@ -37,7 +38,7 @@ def stock_slowdown(trl: Trl, rows: Sequence[Row], batch_tokens: int) -> float:
     """How many times longer TRL's update takes without our patch to its output head."""
     batches = micro_batches(rows, batch_tokens)
     work = partial(trl.backward, batches[(len(batches) - 1) // 2], 1)
-    return timed(partial(work, stock=True)) / timed(work)
+    return median(timed(partial(work, stock=True)) / timed(work) for _ in range(3))
 
 
 def replay(trl: Trl, steps: Sequence[Step], end_id: int, batch_tokens: int, tokens: int) -> dict[str, Any]:

@@ -74,7 +74,8 @@ def measure(
             runs.append({"trl": theirs, "matmul_rate": matmul, **_ours(steps, flops, end_id)})
             print(workload.title, adapted, runs[-1]["etude"], theirs["seconds"], file=stderr, flush=True)
     weights = etude.engine.roles.trained[ACTOR]
-    slowdown = stock_slowdown(trl, step_rows(steps[0], end_id), batch_tokens)
+    with no_page_faults():
+        slowdown = stock_slowdown(trl, step_rows(steps[0], end_id), batch_tokens)
     del etude, trl
     gc.collect()
     return {

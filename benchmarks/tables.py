@@ -22,7 +22,7 @@ def spread(values: Iterable[float], form: str = ".1f") -> str:
 def tables(results: Sequence[Result]) -> str:
     """For the comparison with TRL. Each figure is the median of the runs."""
     parts = [
-        (["Whole step, times faster", "Target", "Ceiling", "Sampling", "Update"], _ratios),
+        (["Whole step, times faster", "Target", "Ceiling", "Sampling", "Update", "Unpatched TRL"], _ratios),
         (["Sampling, s", "Update, s", "Whole step, s", "Share of TRL timed", "Unpatched update"], _seconds),
         (
             ["Tokens, a row per turn", "A row per episode", "Tree", "Turns skipped", "Gain from skipping"],
@@ -53,7 +53,13 @@ def _ratios(result: Result) -> list[object]:
 
     ceiling = median(run["flops"]["trl"] / run["flops"]["etude"] for run in result["runs"])
     parts = (f"{median(ratios(part)):.1f}" for part in ("sample", "update"))
-    return [spread(ratios("step")), result["target"] or "-", f"{ceiling:.1f}", *parts]
+    extra = result["trl_stock_slowdown"] - 1
+    unpatched = median(
+        (run["trl"]["seconds"]["step"] + extra * run["trl"]["seconds"]["update"])
+        / run["etude"]["seconds"]["step"]
+        for run in result["runs"]
+    )
+    return [spread(ratios("step")), result["target"] or "-", f"{ceiling:.1f}", *parts, f"{unpatched:.1f}"]
 
 
 def _seconds(result: Result) -> list[object]:
