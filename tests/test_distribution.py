@@ -37,6 +37,13 @@ def test_both_sides_apply_temperature_and_constraint(temperature, allowed, unifo
     assert distribution.score(given, *rows, tokens, False)[0].tolist() == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("allowed", [(0, 1), None], ids=["choices", "tiles"])
+def test_a_nearly_certain_token_keeps_its_gradient(allowed):
+    states = torch.tensor([[20.0, 0.0]], requires_grad=True)
+    distribution.score(given, states, [allowed], [1.0], [0], False, 2)[0].backward()
+    assert states.grad[0].tolist() == pytest.approx([2.06115e-9, -2.06115e-9], rel=1e-4)
+
+
 def test_temperature_zero_is_greedy():
     assert distribution.draw(given, torch.tensor([[0.0, 0.1, 0.0]]), [None], [0.0], [0.99]) == [(1, 0.0)]
 

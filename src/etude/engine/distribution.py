@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 from torch.utils.checkpoint import checkpoint
 
 from etude.engine.tiles import TILE_ROWS, Logits, tiled_logprobs
@@ -114,7 +115,11 @@ def score(
         wanted = [targets[row] for row in chunk.rows]
         columns = wanted if chunk.ids is None else np.searchsorted(chunk.ids, wanted).tolist()
         logprobs = chunk.logprobs(logits, part)
-        chosen = logprobs.gather(1, torch.tensor(columns, device=part.device)[:, None])[:, 0]
+        places = torch.tensor(columns, device=part.device)[:, None]
+        chosen = logprobs.gather(1, places)[:, 0]
+        if chunk.ids is not None:
+            # The same value. Choices become nearly certain, and then fp32 rounds away the slope 1 - p.
+            chosen = logsigmoid(chosen - logprobs.scatter(1, places, -1e30).logsumexp(1))
         if not with_entropy:
             return torch.stack([chosen, torch.zeros_like(chosen)], dim=1)
         finite = logprobs if chunk.barred is None else logprobs.masked_fill(chunk.barred, 0.0)
