@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--short", action="store_true", help="one cold run, top 8 layers, 3 steps at most")
     parser.add_argument("--workloads", nargs="+", choices=["quickstart", "tool", "window", "gsm8k"])
     parser.add_argument("--layers", nargs="+", type=lambda text: text if text == "all" else int(text))
-    parser.add_argument("--gsm8k", type=Path, default=GSM8K, help="GSM8K questions as JSON lines")
+    parser.add_argument("--gsm8k", type=Path, default=GSM8K, help="a file of GSM8K questions")
     parser.add_argument("--json", type=Path, default=Path("speed.json"), help="where the results go")
     arguments = parser.parse_args()
     known, overrides = workloads(arguments.gsm8k), layers.from_arguments(arguments.settings)

@@ -1,13 +1,12 @@
 """The workloads of the comparison with TRL, as recipes, and the environments that they need."""
 
-import itertools
-import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import etude
+from etude.data.records import read_records
 from etude.run import layers
 from etude.run.recipe import Recipe, resolve
 
@@ -93,8 +92,11 @@ def workloads(gsm8k: Path) -> dict[str, Workload]:
         "window": Workload("Window", {"all": 3, 8: 4}, tool_settings(300, 8, 16, 32, 2), full_replies=True),
     }
     if gsm8k.is_file():
-        with gsm8k.open(encoding="utf-8") as lines:
-            tasks = [{"question": json.loads(line)["question"]} for line in itertools.islice(lines, 100)]
+        tasks = []
+        for place, record in read_records(gsm8k)[:100]:
+            if not isinstance(record, dict) or not record.get("question"):
+                raise SystemExit(f"{place} has no question.")
+            tasks.append({"question": record["question"]})
         settings = {"env": {"name": Question, "tasks": tasks}, "agent.max_tokens": 128, **_GRPO}
         found["gsm8k"] = Workload("GSM8K", {"all": 1.4, 8: 2}, settings)
     return found

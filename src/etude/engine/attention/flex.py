@@ -38,7 +38,7 @@ class FlexAttention:
 @cache
 def _compiled() -> Callable[..., Any]:
     """Each mode, and each side of one tile or more, compiles anew. The usual limit of 8 would end a run."""
-    return torch.compile(flex_attention, dynamic=True, fullgraph=True, recompile_limit=128)
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True, recompile_limit=128)  # type: ignore[call-overload]
 
 
 def _block_mask(spans: Sequence[Span], window: int | None, device: torch.device) -> BlockMask:

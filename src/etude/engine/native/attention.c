@@ -85,7 +85,8 @@ static int next_chunk(const Tree *t, const Tile *tile, Chunk *c) {
         for (i64 n = 0; n < tile->lanes; n++)
             if (run->first_token <= tile->token[n] && tile->token[n] < run->end_token) {
                 first = MIN(first, n), last = n;
-                c->lowest = MIN(c->lowest, tile->position[n]), c->highest = MAX(c->highest, tile->position[n]);
+                c->lowest = MIN(c->lowest, tile->position[n]);
+                c->highest = MAX(c->highest, tile->position[n]);
             }
         c->from = first / WIDTH, c->to = last / WIDTH + 1;
         c->position = MAX(run->position, c->lowest - t->window + 1);
@@ -117,16 +118,19 @@ static void gather(const Tree *t, const Tile *tile, const Chunk *c, const void *
     i64 wide = padded(t), size = t->bf16 ? 2 : 4, width = t->width, bf16 = t->bf16;
     for (i64 k = 0; k < c->count; k++) {
         i64 at = (c->slots[k] * t->key_heads + tile->head) * width;
-        for (i64 d = 0; d < width; d += WIDTH) *(vec *)(rows + k * wide + d) = load(stored, at + d, width - d, bf16);
+        for (i64 d = 0; d < width; d += WIDTH)
+            *(vec *)(rows + k * wide + d) = load(stored, at + d, width - d, bf16);
         if (c->position + k + CHUNK >= c->end) continue;
-        const char *next = (const char *)stored + (c->slots[k + CHUNK] * t->key_heads + tile->head) * width * size;
+        const char *next =
+            (const char *)stored + (c->slots[k + CHUNK] * t->key_heads + tile->head) * width * size;
         for (i64 byte = 0; byte < width * size; byte += 64) __builtin_prefetch(next + byte, 0, 2);
     }
     memset(rows + c->count * wide, 0, (-c->count & (ROWS - 1)) * wide * sizeof(float));
 }
 
 /* A tile's rows of `from`, times `scale`, both as rows and as columns. */
-static void read_tile(const Tree *t, const Tile *tile, const void *from, float scale, float *rows, float *columns) {
+static void read_tile(const Tree *t, const Tile *tile, const void *from, float scale,
+                      float *rows, float *columns) {
     i64 wide = padded(t);
     for (i64 n = 0; n < tile->lanes + (-tile->lanes & (WIDTH - 1)); n++)
         for (i64 d = 0; d < wide; d += WIDTH) {
@@ -139,7 +143,8 @@ static void read_tile(const Tree *t, const Tile *tile, const void *from, float s
 
 static void write_row(const Tree *t, const Tile *tile, i64 n, const float *columns, float scale, void *to) {
     for (i64 d = 0; d < t->width; d += WIDTH)
-        store(to, tile->rows[n] * t->width + d, t->width - d, t->bf16, scale * column(columns + d * LANES + n, LANES));
+        store(to, tile->rows[n] * t->width + d, t->width - d, t->bf16,
+              scale * column(columns + d * LANES + n, LANES));
 }
 
 #define BUFFER(name, size) float name[size] __attribute__((aligned(64)))
@@ -169,7 +174,8 @@ void attend(TREE_PARAMETERS, float scale, const void *query, const void *key, co
         for (Chunk c = {.run = -1}; next_chunk(t, &tile, &c);) {
             i64 vectors = c.to - c.from, left = c.from * WIDTH;
             gather(t, &tile, &c, key, rows);
-            multiply(vectors, c.count, width, rows, wide, 1, queries + left, LANES, (float *)scores + left, LANES, 0);
+            multiply(vectors, c.count, width, rows, wide, 1, queries + left, LANES,
+                     (float *)scores + left, LANES, 0);
             for (i64 v = c.from; v < c.to; v++) {
                 hide(t, &tile, &c, v, scores);
                 vec top = peak[v], added = splat(0);
@@ -180,7 +186,8 @@ void attend(TREE_PARAMETERS, float scale, const void *query, const void *key, co
                 peak[v] = top, mass[v] = mass[v] * fade + added;
             }
             gather(t, &tile, &c, value, rows);
-            multiply(vectors, width, c.count, rows, 1, wide, (float *)scores + left, LANES, sums + left, LANES, 1);
+            multiply(vectors, width, c.count, rows, 1, wide, (float *)scores + left, LANES,
+                     sums + left, LANES, 1);
         }
         for (i64 n = 0; n < tile.lanes; n++) {
             write_row(t, &tile, n, sums, 1 / mass[n / WIDTH][n % WIDTH], output);
@@ -193,7 +200,8 @@ static void scatter(const Tree *t, const Tile *tile, const Chunk *c, const float
     i64 wide = padded(t), width = t->width;
     for (i64 k = 0; k < c->count; k++)
         for (i64 d = 0, at = (c->slots[k] * t->key_heads + tile->head) * width; d < width; d += WIDTH)
-            store(sums, at + d, width - d, 0, load(sums, at + d, width - d, 0) + *(const vec *)(rows + k * wide + d));
+            store(sums, at + d, width - d, 0,
+                  load(sums, at + d, width - d, 0) + *(const vec *)(rows + k * wide + d));
 }
 
 /* Each thread adds to its own zeroed `size` floats of `of_key` and `of_value`, in an order that is fixed. */
@@ -218,7 +226,8 @@ void attend_backward(TREE_PARAMETERS, float scale, const void *query, const void
         for (i64 n = 0; n < tile.lanes; n++) {
             vec product = splat(0);
             for (i64 d = 0; d < width; d += WIDTH)
-                product += *(vec *)(pull_rows + n * wide + d) * load(output, tile.rows[n] * width + d, width - d, bf16);
+                product += *(vec *)(pull_rows + n * wide + d)
+                           * load(output, tile.rows[n] * width + d, width - d, bf16);
             mean[n / WIDTH][n % WIDTH] = total(product), logsum[n / WIDTH][n % WIDTH] = totals[tile.rows[n]];
         }
         for (Chunk c = {.run = -1}; next_chunk(t, &tile, &c);) {
@@ -237,7 +246,8 @@ void attend_backward(TREE_PARAMETERS, float scale, const void *query, const void
                 }
             }
             multiply(vectors, width, c.count, keys, 1, wide, s, LANES, sums + left, LANES, 1);
-            multiply(wide / WIDTH, c.count, lanes, s, LANES, 1, query_rows + left * wide, wide, rows, wide, 0);
+            multiply(wide / WIDTH, c.count, lanes, s, LANES, 1, query_rows + left * wide, wide,
+                     rows, wide, 0);
             scatter(t, &tile, &c, rows, of_key + own);
             multiply(wide / WIDTH, c.count, lanes, w, LANES, 1, pull_rows + left * wide, wide, rows, wide, 0);
             scatter(t, &tile, &c, rows, of_value + own);

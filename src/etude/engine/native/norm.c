@@ -14,7 +14,8 @@ INLINE float inverse_rms(const void *x, i64 n, i64 width, i64 bf16, float epsilo
     return 1 / sqrtf(total(squares) / width + epsilon);
 }
 
-void normalise(i64 threads, i64 rows, i64 width, i64 bf16, float epsilon, const void *x, const void *weight, void *y) {
+void normalise(i64 threads, i64 rows, i64 width, i64 bf16, float epsilon,
+               const void *x, const void *weight, void *y) {
 #pragma omp parallel for num_threads(threads) if (rows > 64)
     for (i64 n = 0; n < rows; n++) {
         float scale = inverse_rms(x, n, width, bf16, epsilon);
@@ -22,8 +23,8 @@ void normalise(i64 threads, i64 rows, i64 width, i64 bf16, float epsilon, const 
     }
 }
 
-void normalise_backward(i64 threads, i64 rows, i64 width, i64 bf16, float epsilon, const void *x, const void *weight,
-                        const void *of_y, void *of_x) {
+void normalise_backward(i64 threads, i64 rows, i64 width, i64 bf16, float epsilon,
+                        const void *x, const void *weight, const void *of_y, void *of_x) {
 #pragma omp parallel for num_threads(threads) if (rows > 64)
     for (i64 n = 0; n < rows; n++) {
         float scale = inverse_rms(x, n, width, bf16, epsilon);

@@ -10,7 +10,8 @@ the rows lie across the lanes of a few vectors, and the weight is read once, in 
 
 #ifdef __AVX512BF16__
 #include <immintrin.h>
-#define DOT(sum, pair, pairs) (vec) _mm512_dpbf16_ps((__m512)(sum), (__m512bh)(pairs), (__m512bh)_mm512_set1_epi32(pair))
+#define DOT(sum, pair, pairs) \
+    (vec) _mm512_dpbf16_ps((__m512)(sum), (__m512bh)(pairs), (__m512bh)_mm512_set1_epi32(pair))
 const int multiplies_bf16 = 1;
 #else
 #define DOT(sum, pair, pairs) (sum)
@@ -63,8 +64,8 @@ static void unpair(i64 depth, int vectors, const vec *pairs, vec *columns) {
 }
 
 /* y = x weight^T + scale x down^T up^T. `scratch` has (2 inputs + rank) LANES floats for each thread. */
-void project(i64 threads, i64 rows, i64 inputs, i64 outputs, i64 bf16, const word *x, const float *weight, void *y,
-             vec *scratch, i64 rank, const float *down, const float *up, float scale) {
+void project(i64 threads, i64 rows, i64 inputs, i64 outputs, i64 bf16, const word *x, const float *weight,
+             void *y, vec *scratch, i64 rank, const float *down, const float *up, float scale) {
     i64 depth = bf16 ? inputs / 2 : inputs;
 #pragma omp parallel num_threads(threads)
     for (i64 first = 0; first < rows; first += LANES) {
@@ -88,7 +89,8 @@ void project(i64 threads, i64 rows, i64 inputs, i64 outputs, i64 bf16, const wor
                 if (rank) add(vectors, 0, outputs - top, rank, up + top * rank, narrow, sums[part]);
             }
             for (i64 n = 0; n < lanes; n++)
-                store(y, (first + n) * outputs + left, outputs - left, bf16, column((float *)sums + n, LANES));
+                store(y, (first + n) * outputs + left, outputs - left, bf16,
+                      column((float *)sums + n, LANES));
         }
     }
 }
