@@ -71,17 +71,24 @@ class Watched(Tool):
         return super().reset(task)
 
 
-def steps(count: int = 200) -> str:
+def resident_by_step(count: int, cache_gb: float) -> list[float]:
     settings = tool_settings(20, 2, 3, 8, None)
     settings["env"]["name"] = Watched
     settings["method"] = {**settings["method"], "group_size": 2, "tasks_per_step": 1}
     with tempfile.TemporaryDirectory() as folder:
-        etude.train(**settings, steps=count, out=folder, eval={"episodes": 2})
-    by_step = Watched.resident[-2 * count :: 2]
-    spans = [(start, start + count // 4) for start in range(0, count, count // 4)]
-    return table(
-        ["Steps", "Most resident, MiB"], ([f"{a + 1} to {b}", f"{max(by_step[a:b]):.0f}"] for a, b in spans)
-    )
+        etude.train(
+            **settings, steps=count, out=folder, eval={"episodes": 2}, hardware={"cache_gb": cache_gb}
+        )
+    return Watched.resident[-2 * count :: 2]
+
+
+def steps() -> str:
+    """The small cache is soon full, and the default one is still filling at the end."""
+    starts, rows = range(0, 200, 50), []
+    for cache_gb in (0.02, 1):
+        resident = alone(resident_by_step, 200, cache_gb)
+        rows.append([cache_gb, *(f"{max(resident[start : start + 50]):.0f}" for start in starts)])
+    return table(["Cache, GiB", *(f"Steps {start + 1} to {start + 50}" for start in starts)], rows)
 
 
 def extra_megabytes(folder: str, entropy_bonus: float) -> float:
