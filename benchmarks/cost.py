@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from etude.core.policy import Tokens
+from etude.engine.engine import inputs_of
 from etude.engine.hardware import Hardware
 from etude.engine.tree import Ids, merge
 
@@ -33,11 +34,6 @@ class Count:
     def of_stretches(cls, stretches: Iterable[tuple[int, int]]) -> Self:
         bounds = list(stretches)
         return cls(sum(b - a for a, b in bounds), sum((b - a) * (a + b + 1) // 2 for a, b in bounds))
-
-
-def read(turn: Tokens) -> Ids:
-    """What a model must read to make the turn's decisions."""
-    return turn.prompt_ids + turn.reply_ids[: turn.decisions[-1]]
 
 
 class Flops:
@@ -79,7 +75,7 @@ class Flops:
 
     def update(self, turns: Sequence[Tokens]) -> float:
         """The least for a gradient: each distinct token once, and the last MLP only at decisions."""
-        tree = Count.of_tree([read(turn) for turn in turns])
+        tree = Count.of_tree([inputs_of(turn) for turn in turns])
         unread = max(tree.tokens - sum(len(turn.decisions) for turn in turns), 0)
         return self.both_ways(tree) - unread * (2 * self._mlp[0] + 3 * self._mlp[1]) + 2 * self.head(turns)
 

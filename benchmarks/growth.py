@@ -11,7 +11,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, ClassVar
 
-from cost import Count, Flops, read
+from cost import Count, Flops
 from etude_side import Etude, turns_of
 from tables import table
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -21,7 +21,7 @@ import etude
 from etude.collect.runner import Runner
 from etude.core.policy import ACTOR, Tokens
 from etude.core.update import Example, Role, Update
-from etude.engine.engine import Engine
+from etude.engine.engine import Engine, inputs_of
 from etude.engine.learner import Learner
 from etude.engine.settings import HardwareSettings, ModelSettings
 from etude.losses.policy_gradient import Likelihood, PolicyLoss
@@ -42,7 +42,7 @@ def one_step(turns: int = 2, group: int = 8, tasks: int = 2) -> tuple[int, float
     with Runner(recipe.env, recipe.agent) as runner:
         step = Etude(workload, recipe, runner).step()
     played = turns_of(step.episodes)
-    tree = Count.of_tree([read(turn) for turn in played])
+    tree = Count.of_tree([inputs_of(turn) for turn in played])
     needed = flops.frozen(tree) + flops.forward(tree) + flops.head(played) + flops.update(played)
     return tree.tokens, needed, step.metrics["seconds"]
 

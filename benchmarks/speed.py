@@ -16,7 +16,7 @@ from statistics import harmonic_mean
 from sys import stderr
 from typing import Any
 
-from cost import Count, Flops, matmul_rates, read
+from cost import Count, Flops, matmul_rates
 from etude_side import Etude, Step, turns_of
 from gradients import TOLERANCE, gradient_difference
 from replay import best_batch_tokens, replay, step_rows, stock_slowdown
@@ -27,6 +27,7 @@ from workloads import Workload, workloads
 
 from etude.collect.runner import Runner
 from etude.core.policy import ACTOR
+from etude.engine.engine import inputs_of
 from etude.run import layers
 
 GSM8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "gsm8k_test.jsonl"
@@ -95,11 +96,11 @@ def _ours(steps: list[Step], flops: Flops, end_id: int) -> dict[str, Any]:
     names = {"sample": "seconds_sample", "update": "seconds_learn", "step": "seconds"}
     played = [turns_of(step.episodes) for step in steps]
     turns = [turn for each in played for turn in each]
-    per_turn = Count.of_rows(map(read, turns))
-    per_episode = Count.of_rows(read(row.turns[-1]) for step in steps for row in step_rows(step, end_id))
-    trees = [Count.of_tree([read(turn) for turn in each]) for each in played]
+    per_turn = Count.of_rows(map(inputs_of, turns))
+    per_episode = Count.of_rows(inputs_of(row.turns[-1]) for step in steps for row in step_rows(step, end_id))
+    trees = [Count.of_tree([inputs_of(turn) for turn in each]) for each in played]
     update = sum(flops.update([e.tokens for e in u.examples]) for step in steps for u in step.updates)
-    ours = flops.frozen(Count.of_tree([read(turn) for turn in turns])) + sum(map(flops.forward, trees))
+    ours = flops.frozen(Count.of_tree([inputs_of(turn) for turn in turns])) + sum(map(flops.forward, trees))
     theirs = flops.frozen(per_turn) + flops.forward(per_turn) + flops.frozen(per_episode)
     return {
         "etude": {

@@ -4,7 +4,6 @@ What the frozen layers computed holds for all weights, so it outlives updates an
 with the weights that computed it.
 """
 
-import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -45,7 +44,7 @@ class PrefixCache:
             final = stack.finals(model, [0], layout, trunk, layout.positions)
         samples += [final, final[:, :0] if trunk is None else trunk]
         self.windows = layout.windows
-        slot_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in samples)
+        slot_bytes = sum(x.nbytes for x in samples)
         self.capacity = min(hardware.cache_bytes // slot_bytes, MAX_SLOTS)
         # On a CPU the pages of an empty tensor take memory only once they are written.
         self.tensors = [x.new_empty((self.capacity, *x.shape[1:])) for x in samples]
@@ -71,10 +70,8 @@ class PrefixCache:
     def restore(self, model: Any, journal: Journal) -> None:
         if self.journal() != journal or not journal:
             self.forget()
-            with (
-                suppress(IndexError),
-                self._all_or_nothing(),
-            ):  # It may name a slot or token that is not there.
+            # It may name a slot or token that is not there.
+            with suppress(IndexError), self._all_or_nothing():
                 for fill in journal if self._keeps(journal) else ():
                     added = [self._insert(self._index.spell(parent) + ids) for parent, ids in fill]
                     self._fill(model, list(filter(None, added)))
@@ -139,9 +136,10 @@ class PrefixCache:
         """Give new slots what the frozen layers compute."""
         if not (added := [(ids, span) for ids, span in placed if span.size]):
             return
-        tokens, slots, layout = self._pass(added)
+        slots = _new_slots(added)
         self._stamps[slots] = self._final_stamps[slots] = 0
         if self._stack.frozen:
+            tokens, layout = self._pass(added, slots)
             self._write(_TRUNKS, self._tensor(slots), self._stack.trunk(model, tokens, layout))
             if self._journalling and not self._index.has_evicted:
                 fill = [(int(s.path[s.start - 1]) if s.start else ROOT, ids[s.start :]) for ids, s in added]
@@ -159,23 +157,23 @@ class PrefixCache:
                 stale.append((ids, Span(path, start)))
                 size += len(ids) - start
             if stale and (size >= budget or span is batch[-1][1]):
-                tokens, slots, layout = self._pass(stale)
+                slots = _new_slots(stale)
+                tokens, layout = self._pass(stale, slots)
                 trunk = self._read(_TRUNKS, slots) if self._stack.frozen else None
                 ends = np.cumsum([each.size for _, each in stale]) - 1
                 finals = self._stack.finals(model, tokens, layout, trunk, self._tensor(ends))
                 self._write(_FINALS, self._tensor(slots[ends]), finals)
                 stale, size = [], 0
 
-    def _pass(self, placed: list[_Placed]) -> tuple[list[int], Indices, Layout]:
-        """The tokens of the spans, their slots, and a layout that writes keys and values to those."""
-        slots = np.concatenate([span.path[span.start :] for _, span in placed])
+    def _pass(self, placed: list[_Placed], slots: Indices) -> tuple[list[int], Layout]:
+        """The tokens of the spans, and a layout that writes their keys and values to their `slots`."""
         where = self._tensor(slots)
 
         def store(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             return self._write(2 * layer, where, key), self._write(2 * layer + 1, where, value)
 
         tokens = [token for ids, span in placed for token in ids[span.start :]]
-        return tokens, slots, Layout([span for _, span in placed], self._device, store)
+        return tokens, Layout([span for _, span in placed], self._device, store)
 
     def _read(self, kind: int, slots: Indices) -> Tensor:
         return self.tensors[kind].index_select(0, self._tensor(slots))
@@ -194,6 +192,10 @@ class PrefixCache:
         except BaseException:
             self.forget()
             raise
+
+
+def _new_slots(placed: list[_Placed]) -> Indices:
+    return np.concatenate([span.path[span.start :] for _, span in placed])
 
 
 def _size(journal: Journal) -> int:

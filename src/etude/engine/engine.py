@@ -50,7 +50,7 @@ class Engine:
                 self.path, self.fallback = choose_path(actor, self.hardware, budget, frozen, flex)
 
     def packs(self, turns: Sequence[Tokens]) -> list[list[int]]:
-        return self.path.packs([_inputs(turn) for turn in turns])
+        return self.path.packs([inputs_of(turn) for turn in turns])
 
     def scores(
         self, model: Any, turns: Sequence[Tokens], with_entropy: bool = False
@@ -61,7 +61,7 @@ class Engine:
         """
         positions = [[len(turn.prompt_ids) - 1 + i for i in turn.decisions] for turn in turns]
         columns = frozen_columns(model) if self.path.name == "tree" else None
-        for members, states in self.path.states(model, [_inputs(turn) for turn in turns], positions):
+        for members, states in self.path.states(model, [inputs_of(turn) for turn in turns], positions):
             decisions = [(turns[n], i) for n in members for i in turns[n].decisions]
             scores = score(
                 partial(self.path.logits, model),
@@ -88,6 +88,6 @@ class Engine:
         return results
 
 
-def _inputs(turn: Tokens) -> Ids:
+def inputs_of(turn: Tokens) -> Ids:
     """What the model must read: everything before the last decision."""
     return turn.prompt_ids + turn.reply_ids[: turn.decisions[-1]]

@@ -55,6 +55,10 @@ class Pack:
     stems: tuple[int, ...]
 
 
+def positions_of(spans: Sequence[Span]) -> Indices:
+    return np.concatenate([np.arange(span.start, len(span.path)) for span in spans])
+
+
 def shared_length(a: Indices, b: Indices) -> int:
     """Paths in a tree never meet again once they have parted."""
     overlap = min(len(a), len(b))

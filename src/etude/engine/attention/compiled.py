@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from etude.engine.native.library import call
-from etude.engine.tree import Span, shared_length
+from etude.engine.tree import Span, positions_of, shared_length
 
 _NO_WINDOW = 2**30
 
@@ -19,7 +19,7 @@ class CompiledAttention:
     def __init__(self, spans: Sequence[Span], window: int | None) -> None:
         self._window = min(window or _NO_WINDOW, _NO_WINDOW)
         self.runs, slots = _runs(spans)
-        positions = np.concatenate([np.arange(span.start, len(span.path)) for span in spans])
+        positions = positions_of(spans)
         self._arrays = [torch.from_numpy(x.astype(np.int64)) for x in (self.runs, slots, positions)]
         self._tokens, self._keys = len(positions), int(slots.max()) + 1
 

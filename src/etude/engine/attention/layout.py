@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
@@ -12,7 +11,7 @@ from etude.engine.attention.blocks import BlockAttention
 from etude.engine.attention.compiled import CompiledAttention
 from etude.engine.attention.flex import FlexAttention
 from etude.engine.native import library
-from etude.engine.tree import Span
+from etude.engine.tree import Span, positions_of
 
 IMPLEMENTATION = "etude_tree"
 _HARMLESS_OPTIONS = frozenset({"position_ids", "use_cache", "cache_position", "output_attentions"})
@@ -40,8 +39,7 @@ class Layout:
         self.windows: dict[int, int | None] = {}
         self._spans, self._device, self._flex = spans, device, flex
         self._kernels: dict[tuple[int | None, float | None], Kernel] = {}
-        positions = np.concatenate([np.arange(span.start, len(span.path)) for span in spans])
-        self.positions = torch.from_numpy(positions).to(device)
+        self.positions = torch.from_numpy(positions_of(spans)).to(device)
 
     def kernel(self, window: int | None, cap: float | None, query: Tensor, value: Tensor) -> Kernel:
         """Layers of one kind share a kernel, and with it their masks."""
