@@ -17,7 +17,7 @@ WIDE = {"head_dim": 16}
 
 
 @pytest.mark.parametrize("options", [{}, {"pack_tokens": 10, "recompute": True}, {"path": "blocks"}], ids=str)
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text"])
 @pytest.mark.parametrize("device", ["cuda", "mps"])
 def test_an_accelerator_agrees_with_the_cpu(device, family, options):
     tiny.require(device)

@@ -50,8 +50,8 @@ def test_a_split_tree_gives_the_same_gradient_and_computes_each_token_once(train
     assert split.path.computed - before == len(merge([t.prompt_ids + t.reply_ids[:2] for t in turns]).tokens)
     tiny.take_gradient(split)
     plain = tiny.engine(name, train=train, hardware=PLAIN)
-    for unit in ("token", "episode"):
-        assert_same(outcome(split, turns, unit), outcome(plain, turns, unit))
+    for loss in (("token", 0.1), ("episode", 0.0)):
+        assert_same(outcome(split, turns, *loss), outcome(plain, turns, *loss))
 
 
 @pytest.mark.parametrize("saving", [{"recompute": True}, {"pack_tokens": 10}], ids=str)

@@ -43,18 +43,18 @@ def nested_turns():
     for task in (10, 11):
         for episode in (12, 13, 14):
             ids = tuple(token + n % 3 for token in (5, task * 3, episode * 5) for n in range(40))
-            turns += [Tokens(ids[:end], ids[end : end + 3], (-4.0,) * 3) for end in (38, 78, 100, 117)]
+            turns += [Tokens(ids[:end], ids[end : end + 3], (-5.5,) * 3) for end in (38, 78, 100, 117)]
     return turns
 
 
-def outcome(engine, turns, unit="token"):
+def outcome(engine, turns, unit="token", entropy_bonus=0.1):
     """Log-probabilities, loss and gradient. Without an entropy bonus, a frozen head is read in tiles."""
     rng = random.Random(0)
     examples = [
         Example(
             tokens=turn,
             advantage=rng.gauss(0, 1),
-            entropy_bonus=0.0 if unit == "episode" else 0.1,
+            entropy_bonus=entropy_bonus,
             episode=n % 4,
             reference_logprobs=turn.decision_logprobs,
         )
@@ -67,7 +67,7 @@ def outcome(engine, turns, unit="token"):
 
 
 def assert_same(found, expected):
-    assert expected[2].abs().max() > 5e-3
+    assert expected[2].abs().max() > 1e-2
     for a, b in zip(found, expected, strict=True):
         torch.testing.assert_close(a, b, atol=1e-4, rtol=0)
 
@@ -81,6 +81,7 @@ def test_paths_agree_on_random_trees(family, train):
     for seed in range(3):
         turns, unit = random_turns(seed), ["token", "turn", "episode"][seed]
         assert_same(outcome(fast, turns, unit), outcome(plain, turns, unit))
+    assert_same(outcome(fast, turns, unit, 0.0), outcome(plain, turns, unit, 0.0))
     assert fast.path.computed < plain.path.computed
 
 
