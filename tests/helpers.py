@@ -118,14 +118,13 @@ def small_run(out, **settings):
     import tiny
 
     fields = METHODS[settings.get("method.name") or settings.get("method", "gigpo")].model_fields
-    groups = {"method.group_size": 3} if "group_size" in fields else {}
+    usual = {"group_size": 3, "learning_rate": 0.01}
     return {
-        **groups,
+        **{f"method.{key}": value for key, value in usual.items() if key in fields},
         "model.name": tiny.model(),
         "model.lora_layers": 2,
         "env.name": f"{TOYS}:Dice",
         "method.tasks_per_step": 3,
-        "method.learning_rate": 0.01,
         "agent.max_tokens": 4,
         "eval.episodes": 4,
         "hardware.device": "cpu",

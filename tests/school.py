@@ -9,6 +9,10 @@ from pathlib import Path
 import serving
 from toys import Cue
 
+from etude.methods import METHODS
+from etude.methods.critics import WithCritic
+from etude.methods.logged import Logged
+
 
 def right_action(seen):
     """At Cue, given the texts that the agent has been shown and has said. Elsewhere None."""
@@ -39,7 +43,11 @@ def tutor(body):
     if "choice" not in fields:
         return "Be careful."
     options = fields["choice"]["enum"]
-    if material is None:
+    if "tie" in options:
+        first, second = (solved(material[side]) for side in ("first", "second"))
+        known = right_action([material["first"][0]["environment"]])
+        answer = known and ("tie" if first == second else "first" if first else "second")
+    elif material is None:
         answer = right_action([message["content"] for message in body["messages"]])
     elif isinstance(material, list):
         answer = right_action([material[0]["environment"]]) and "05"[solved(material)]
@@ -69,19 +77,31 @@ def settings_for(method, env):
     Path("chat.jsonl").write_text(json.dumps({"instruction": "Hello", "output": "Hi"}))
     with serving.chat_server(tutor) as url:
         helped = {"method.helper": url}
-        yield {
-            "r1_searcher": {} if env is Cue else {"method.search_steps": 1},
-            "dpo": {"data": pairs_file()},
-            "kto": {"data": pairs_file()},
-            "fireact": {"method.teacher": url},
-            "agenttuning": {"method.general": "chat.jsonl", "method.agent_share": 0.5},
-            "atlas": helped,
-            "star": {"method.teacher": "expert"},
-            "rest_react": helped,
-            "pae": {"method.proposer": url, "judge": url},
-            "self_rewarding": {**helped, "method.gradings": 1},
-            "agent_r": helped,
-            "agent_q": helped,
-            "steca": {**helped, "method.rollouts": 2},
-            "ipr": {"method.rollouts": 2, "method.min_gap": 0.1},
-        }.get(method, {})
+        logged = {"method.logged_tasks": 4} if env is not Cue and issubclass(METHODS[method], Logged) else {}
+        quick = {"method.critic_steps": 4} if issubclass(METHODS[method], WithCritic) else {}
+        yield (
+            {
+                "r1_searcher": {} if env is Cue else {"method.search_steps": 1},
+                "dpo": {"data": pairs_file()},
+                "kto": {"data": pairs_file()},
+                "fireact": {"method.teacher": url},
+                "agenttuning": {"method.general": "chat.jsonl", "method.agent_share": 0.5},
+                "atlas": helped,
+                "star": {"method.teacher": "expert"},
+                "rest_react": helped,
+                "pae": {"method.proposer": url, "judge": url},
+                "self_rewarding": {**helped, "method.gradings": 1},
+                "agent_r": helped,
+                "agent_q": helped,
+                "steca": {**helped, "method.rollouts": 2},
+                "rlhf": {**helped, "method.reward_steps": 1},
+                "reward_model": helped,
+                "swirl": helped,
+                "pag": {"agent.critique_tokens": 0 if env is Cue else 2},
+                "webrl": {} if env is Cue else {"method.proposer": url},
+                "archer": {"method.token_baseline": True},
+                "ipr": {"method.rollouts": 2, "method.min_gap": 0.1},
+            }.get(method, {})
+            | logged
+            | ({} if env is Cue else quick)
+        )

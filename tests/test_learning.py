@@ -4,7 +4,7 @@ import pytest
 import school
 import tiny
 from helpers import POLICY_GRADIENTS, lines, small_run
-from toys import Cue
+from toys import Cue, Retry
 
 import etude
 from etude.methods import METHODS
@@ -24,13 +24,24 @@ UNREWARDED = {
     "dpo",
     "kto",
     "e2cl",
+    "rlhf",
+    "reward_model",
+    "swirl",
 }
 # These imitate successes, by the environment's flag or above a threshold, and push nothing down.
 FILTERING = {"star", "rest", "agentevol", "paprika", "m_dpo", "m_kto", "agent_r", "steca", "rest_mcts"}
+# These learn from the flag of success too.
+FILTERING |= {"digirl", "webrl", "agent_prm", "pag", "mucode", "outcome_model"}
+USUAL = {"group_size": 8, "learning_rate": 0.003}
 RETRAINING = {"steps": 3, "method.tasks_per_step": 16, "method.epochs": 20}
 OWN = {
     "star": RETRAINING,
     "agentevol": RETRAINING,
+    # Its relabelling holds only where an action replaces the one before.
+    "mucode": {"env.name": Retry},
+    "reward_model": {"eval.best_of": 16},
+    "outcome_model": {"eval.best_of": 16},
+    "step_model": {"eval.candidates": 8},
     "ipr": {"method.temperature": 1.0},
     "paprika": {"method.learning_rate": 0.001},
 }
@@ -41,11 +52,10 @@ def train(method, seed, **settings):
         "env.name": Cue,
         "method.name": method,
         "method.tasks_per_step": 8,
-        "method.learning_rate": 0.003,
         "eval.episodes": 200,
         "steps": 30,
         "checkpoint.every": 100,
-        **({"method.group_size": 8} if "group_size" in METHODS[method].model_fields else {}),
+        **{f"method.{key}": value for key, value in USUAL.items() if key in METHODS[method].model_fields},
     }
     with school.settings_for(method, Cue) as needed:
         return etude.train(

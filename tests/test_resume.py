@@ -19,6 +19,8 @@ import etude
 from etude.methods import METHODS
 from etude.run.folder import RunFolder
 
+SCORERS = {"reward_model": "reward", "outcome_model": "outcome", "step_model": "step_reward"}
+
 
 def story(run):
     """All that a run recorded, but for timings."""
@@ -37,8 +39,10 @@ def assert_resumes(stop=3, **settings):
     etude.train(resume="parts", steps=6)
     whole, parts = story("whole"), story("parts")
     assert parts[:3] == whole[:3] and parts[3]["reward_mean"] == whole[3]["reward_mean"]
-    assert halfway["actor.safetensors"] != whole[0]["actor.safetensors"]
-    assert all(step["updates"] for step in whole[1]) or whole[1][0]["method"] not in POLICY_GRADIENTS
+    trained = SCORERS.get(whole[1][0]["method"], "actor") + ".safetensors"
+    assert halfway[trained] != whole[0][trained]
+    busy = all(step["updates"] or step.get("pairs") for step in whole[1])
+    assert busy or whole[1][0]["method"] not in POLICY_GRADIENTS
     return whole[1]
 
 
@@ -64,8 +68,10 @@ def test_stages_resume(stop):
         {"model.train": "full", "method.kl": 0.1},
         {"hardware.precision": "bf16", "hardware.threads": 2, "method": "gspo"},
         {"hardware.path": "plain", "method": "rloo", "method.kl": 0.1},
+        {"method": "archer", "method.critic": "adapter", "method.critic_batch": 8, "env.free": True},
+        {"method": "ppo", "model.train": "full", "method.critic_steps": 2, "hardware.path": "plain"},
     ],
-    ids=["free text", "full", "bf16", "plain"],
+    ids=["free text", "full", "bf16", "plain", "a critic's adapter", "a critic beside full"],
 )
 def test_other_settings_resume(settings):
     assert_resumes(**settings)

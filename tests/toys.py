@@ -27,6 +27,19 @@ class Cue(etude.Env):
         return "xy".replace(self.cue, "") if self.actions else self.cue
 
 
+class Retry(etude.Env):
+    """Name the cue's successor among five letters, in two tries that each stand alone. Chance is 36%."""
+
+    def reset(self, task):
+        self.cue, self.tries = random.Random(task.seed).randrange(4), 0
+        return etude.Observation("vwxy"[self.cue], choices=list("vwxyz"))
+
+    def step(self, action):
+        self.tries += 1
+        won = action == "wxyz"[self.cue]
+        return etude.Step(etude.Observation("no", list("vwxyz")), won, won or self.tries == 2, won)
+
+
 class Dice(etude.Env):
     """Three turns of free text or choices, with seeded observations and rewards that follow the replies."""
 

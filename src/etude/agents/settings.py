@@ -13,6 +13,7 @@ AGENTS = {
     "reflexion": "etude.agents.reasoning:reflexion",
     "mcts": "etude.agents.search:mcts",
     "e2cl": "etude.agents.correcting:e2cl",
+    "pag": "etude.agents.verifying:pag",
 }
 
 

@@ -13,6 +13,7 @@ from etude.core.seeds import derive
 T = TypeVar("T")
 TRIES = 3
 MAX_TOKENS = 256
+_PROPOSE = "Those are tasks for an agent. {topic} Write one new task of the same kind, and nothing else."
 
 
 class Panel(Protocol):
@@ -52,6 +53,13 @@ def write(
 ) -> list[str | None]:
     options = [{"messages": messages, "max_tokens": max_tokens} for messages in asked]
     return _answers(panel, model, options, 1.0, lambda reply: reply.text.strip() or None)
+
+
+def propose(
+    panel: Panel, model: str, examples: Sequence[str], count: int, topic: str = ""
+) -> list[str | None]:
+    """New tasks like the examples."""
+    return write(panel, model, [question(_PROPOSE.format(topic=topic), list(examples))] * count, MAX_TOKENS)
 
 
 def fill_in(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from etude.core.episode import Episode
 from etude.core.errors import RunError
-from etude.core.policy import ACTOR
+from etude.core.policy import ACTOR, Message
 from etude.core.task import Task
 
 
@@ -37,3 +37,9 @@ def fork(episode: Episode, at: int, branch: int) -> Play:
         raise ValueError(f"cannot fork at turn {at} of an episode with {len(episode.turns)} turns")
     path = (*episode.branch, at, branch)
     return Play(episode.task, episode.seed, episode.group, episode.sample, path, episode, at)
+
+
+def hinted(messages: tuple[Message, ...], hint: str) -> tuple[Message, ...]:
+    if not hint:
+        return messages
+    return ({**messages[0], "content": f"{hint}\n\n{messages[0]['content']}"}, *messages[1:])

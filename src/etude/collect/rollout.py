@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from etude.agents.settings import AgentSettings
-from etude.collect.play import Divergence, Play
+from etude.collect.play import Divergence, Play, hinted
 from etude.collect.record import Record
 from etude.collect.scripted import scripted_reply
 from etude.core.constraint import Schema, Tool, ToolChoice, constraint_of
@@ -161,7 +161,7 @@ class Rollout:
         else:
             reply = await self._sample(
                 Request(
-                    _hinted(turn.messages, play.hint),
+                    hinted(turn.messages, play.hint),
                     derive(play.seed, *play.branch, index),
                     choices,
                     max_tokens or self._setup.agent.max_tokens,
@@ -255,11 +255,3 @@ class Rollout:
         )
         self._end("agent_error")
         raise _Over
-
-
-def _hinted(messages: tuple[Message, ...], hint: str) -> tuple[Message, ...]:
-    return (
-        ({**messages[0], "content": f"{hint}\n\n{messages[0]['content']}"}, *messages[1:])
-        if hint
-        else messages
-    )

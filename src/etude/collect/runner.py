@@ -19,6 +19,7 @@ from etude.collect.play import Play
 from etude.collect.retelling import Scene, retell
 from etude.collect.rollout import Setup
 from etude.collect.scripted import ScriptedSampler, uniform
+from etude.collect.sequel import sequel
 from etude.core.env import Observation
 from etude.core.episode import Episode, Turn
 from etude.core.errors import RunError, UsageError, describe
@@ -83,6 +84,12 @@ class Runner:
 
     def retell(self, episode: Episode, scenes: Sequence[Scene]) -> list[Turn]:
         return self._on_loop(retell(self._agent, episode, scenes))
+
+    def sequels(self, episodes: Sequence[Episode]) -> list[Turn | None]:
+        async def replay_all() -> list[Turn | None]:
+            return [await sequel(self._agent, episode) for episode in episodes]
+
+        return self._on_loop(replay_all())
 
     def check(self, tasks: Sequence[Task]) -> Observation:
         """The first start among `tasks`, or the environment's own error if it can start none."""

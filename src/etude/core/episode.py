@@ -82,6 +82,11 @@ class Episode:
         return totals(step.stats for _, step in self.last_attempt)
 
     @property
+    def cut_off(self) -> bool:
+        """A limit ended it, and the task did not."""
+        return bool(self.turns) and self.ending in ("truncated", "max_turns", "context")
+
+    @property
     def failed(self) -> bool:
         """A fault ended it, so its reward means nothing and enters no loss or baseline."""
         return self.ending in FAULTS

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from etude.core.calls import ToolCall
 from etude.core.constraint import Constraint, Schema, Tool, ToolChoice
@@ -16,6 +16,15 @@ Stop = Literal["end", "stop", "length", "context"]
 TokenSet = tuple[int, ...] | bytes
 ACTOR = "actor"
 REFERENCE = "reference"
+# The model as the run began, whatever the stage.
+BASE = "base"
+
+
+class Option(NamedTuple):
+    """A choice that is scored whole: by its tokens' summed log-probability over `divisor`."""
+
+    ids: tuple[int, ...]
+    divisor: int
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Tokens:
 
     `logprobs` and `allowed` have an entry for each reply id. `allowed` holds the ids that the constraint
     left open there, and is None for free text. `version` counts the updates behind the weights.
+    With `options`, the whole reply is one decision among them, recorded at its first token.
     """
 
     prompt_ids: tuple[int, ...]
@@ -32,10 +42,13 @@ class Tokens:
     allowed: tuple[TokenSet, ...] | None = None
     temperature: float = 1.0
     version: int = 0
+    options: tuple[Option, ...] | None = None
 
     @cached_property
     def decisions(self) -> tuple[int, ...]:
         """Reply positions where the model had a choice. Forced tokens enter no loss or denominator."""
+        if self.options:
+            return (0,) * (len(self.options) > 1)
         if self.allowed is None:
             return tuple(range(len(self.reply_ids)))
         return tuple(i for i, ids in enumerate(self.allowed) if len(ids) > 1)

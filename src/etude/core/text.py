@@ -23,6 +23,11 @@ def clean_choices(choices: Iterable[str] | None) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(clean_text(choice, "a choice") for choice in ordered)) or None
 
 
+def unfilled(template: str, fields: Mapping[str, Any]) -> list[str]:
+    """The names in braces that are not fields."""
+    return [name for name in re.findall(r"\{(\w+)\}", template) if name not in fields]
+
+
 def fill(template: str, fields: Mapping[str, Any]) -> str:
     """Put each field in place of its `{name}`. Other braces stay, and values are not read for names."""
     return re.sub(r"\{([^{}]+)\}", lambda m: str(fields[m[1]]) if m[1] in fields else m[0], template)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from etude.core.policy import Tokens
+from etude.core.value import Head
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,12 +17,21 @@ Unit = Literal["token", "turn", "episode", "pair"]
 
 @dataclass(frozen=True)
 class Role:
-    """Something with weights. Each role starts as the starting model, and an untrained one stays so."""
+    """Something with weights. Each role starts as the starting model, and an untrained one stays so.
+
+    A role with a `head` gives numbers in place of text, and its `learning_rate` is the head's.
+    """
 
     name: str
     trained: bool = True
     learning_rate: float | None = None
     max_grad_norm: float = 1.0
+    head: Head | None = None
+
+    @property
+    def has_body(self) -> bool:
+        """Whether it runs the language model with weights of its own."""
+        return not (self.head and (self.head.on or self.head.encoder))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +41,8 @@ class Example:
     `weight` multiplies the loss of each of its tokens and already holds the whole update's denominator,
     so the loss is a plain sum however the examples are packed. `episode` and `pair` name the units that
     it belongs to. The log-probability lists have one entry for each decision.
-    `opening_penalty` applies to the first decision alone.
+    So has `token_advantages`, which takes the place of `advantage`. `opening_penalty` applies to the first
+    decision alone.
     """
 
     tokens: Tokens
@@ -43,6 +54,11 @@ class Example:
     pair: int = 0
     old_logprobs: Sequence[float] | None = None
     reference_logprobs: Sequence[float] | None = None
+    token_advantages: Sequence[float] | None = None
+
+    @property
+    def advantages(self) -> Sequence[float]:
+        return self.token_advantages or [self.advantage] * len(self.tokens.decisions)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,3 +31,10 @@ def opens_alike(group: Group) -> bool:
     turns = (turn for episode in group for turn in episode.turns if not turn.choices)
     openings = [p for turn in turns if turn.reply.tokens for p in turn.reply.tokens.decision_logprobs[:1]]
     return bool(openings) and -statistics.fmean(openings) < MAX_OPENING_ENTROPY
+
+
+def exploration(group: Group, weight: float) -> tuple[float, float]:
+    """The entropy bonus of a group's turns with choices, and the opening penalty of its others."""
+    # In free text the cheapest entropy is rambling, so a stuck group is pushed to begin otherwise.
+    for_choices = weight if stuck(group) else 0.0
+    return for_choices, for_choices if opens_alike(group) else 0.0

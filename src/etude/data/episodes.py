@@ -22,7 +22,7 @@ from etude.core.constraint import Constraint
 from etude.core.env import Observation, Step
 from etude.core.episode import Episode, Turn
 from etude.core.errors import UsageError
-from etude.core.policy import Reply, Tokens, TokenSet
+from etude.core.policy import Option, Reply, Tokens, TokenSet
 from etude.core.sequences import common_prefix
 from etude.core.task import Task
 from etude.data.records import read_records
@@ -60,6 +60,7 @@ _TURN = pa.struct(
         "mask_at": _IDS,
         "temperature": pa.float64(),
         "version": pa.int64(),
+        "options": pa.list_(pa.struct({"ids": _IDS, "divisor": pa.int32()})),
     }
 )
 _STEP = pa.struct(
@@ -198,6 +199,7 @@ def _turn_row(turn: Turn, parent: Turn | None) -> dict[str, Any]:
     if tokens := turn.reply.tokens:
         kept = common_prefix(_ids_of(parent), tokens.prompt_ids)
         row |= {**vars(tokens), "kept_ids": kept, "prompt_ids": tokens.prompt_ids[kept:]}
+        row["options"] = tokens.options and [option._asdict() for option in tokens.options]
         if masks := [mask for mask in dict.fromkeys(tokens.allowed or ()) if isinstance(mask, bytes)]:
             sets = tokens.allowed or ()
             row["allowed"] = [None if isinstance(each, bytes) else each for each in sets]
@@ -233,6 +235,7 @@ def _turn(row: dict[str, Any], parent: Turn | None) -> Turn:
             None if row["allowed"] is None else _allowed(row),
             row["temperature"],
             row["version"],
+            tuple(Option(tuple(each["ids"]), each["divisor"]) for each in row.get("options") or ()) or None,
         )
     kept = parent.messages[: row["kept_messages"]] if parent else ()
     return Turn(

@@ -17,6 +17,9 @@ from etude.data.formats.messages import write_messages
 from etude.data.trajectories import Entry, Skips, read_trajectories
 from etude.data.transcript import Said, Transcript
 
+# The task of a conversation from a file.
+NO_TASK = Task("record")
+
 
 class DataSettings(Settings):
     name: str | None = None
@@ -97,7 +100,7 @@ def _episode(transcript: Transcript, context: Sequence[Said], trained: Sequence[
         if n >= max(len(before), 1) and each.role == "assistant" and each.trained
     ]
     reward = transcript.reward or 0.0
-    return Episode(task=Task("record"), turns=tuple(turns), reward=reward, success=reward >= 1)
+    return Episode(task=NO_TASK, turns=tuple(turns), reward=reward, success=reward >= 1)
 
 
 def _storable(said: Said) -> Said:

@@ -52,14 +52,14 @@ class Passes(Generic[T]):
     """Goes through items again and again, each time in a new order."""
 
     def __init__(self, items: Sequence[T]) -> None:
-        self._items = items
+        self.items = items
         self._order: tuple[tuple[int, int], list[T]] | None = None
 
     def at(self, position: int, seed: int) -> T:
-        epoch, index = divmod(position, len(self._items))
+        epoch, index = divmod(position, len(self.items))
         if self._order is None or self._order[0] != (seed, epoch):
             rng = random.Random(derive(seed, "epoch", epoch))
-            self._order = (seed, epoch), rng.sample(self._items, len(self._items))
+            self._order = (seed, epoch), rng.sample(self.items, len(self.items))
         return self._order[1][index]
 
 

@@ -7,12 +7,13 @@ from etude.core.errors import RunError
 from etude.core.policy import ACTOR, Tokens, TokenSet
 from etude.engine.chat import Chat
 from etude.engine.grammar import Grammar
+from etude.engine.listing import options_of
 
 # No weights have this version, so such tokens stay out of the gap between sampler and learner.
 NOT_SAMPLED = -1
 
 
-def tokens_of(turn: Turn, chat: Chat) -> Tokens:
+def tokens_of(turn: Turn, chat: Chat, scoring: str = "trie") -> Tokens:
     if sampled := turn.reply.tokens:
         # A greedy turn is scored at temperature 1, where its recorded probabilities do not hold.
         own = turn.role == ACTOR and sampled.temperature
@@ -31,6 +32,8 @@ def tokens_of(turn: Turn, chat: Chat) -> Tokens:
     if not ids:
         raise RunError(f"the reply {text!r:.100} is none of its turn's choices")
     prompt = chat.prompt(turn.messages, tools)
+    if turn.choices and scoring != "trie":
+        return Tokens(prompt, ids, (0.0,) * len(ids), version=NOT_SAMPLED, options=options_of(trie, scoring))
     return Tokens(prompt, ids, (0.0,) * len(ids), allowed, version=NOT_SAMPLED)
 
 

@@ -11,22 +11,29 @@ from torch import Tensor
 from etude.core.episode import Turn
 from etude.core.policy import ACTOR, Tokens
 from etude.core.update import Role
+from etude.core.value import Probe, Values
 from etude.engine.budget import choose_budget, within_memory
+from etude.engine.critics import HEAD_PREFIX, Critics
 from etude.engine.distribution import score
 from etude.engine.encoding import tokens_of
 from etude.engine.hardware import choose_hardware
 from etude.engine.head import frozen_columns
+from etude.engine.listing import distributions, scores_of
 from etude.engine.loading import context_limit, load_model
 from etude.engine.path import Path
 from etude.engine.plain_path import PlainPath
 from etude.engine.probe import choose_path
-from etude.engine.roles import build_roles, load_weights
+from etude.engine.roles import build_roles
 from etude.engine.settings import HardwareSettings, ModelSettings
 from etude.engine.tree import Ids
+from etude.engine.value_heads import CALIBRATION
 
 
 class Engine:
-    """`versions` counts each role's updates. `fallback` is why the probe refused the fastest path."""
+    """`weights` has all that each trained role saves, and `versions` counts its updates.
+
+    `fallback` is why the probe refused the fastest path.
+    """
 
     def __init__(
         self,
@@ -40,7 +47,8 @@ class Engine:
         dtype = torch.float32 if model.train == "full" else self.hardware.dtype
         base, self.chat = load_model(model, dtype, self.hardware.device)
         self.context_limit = context_limit(base, model)
-        self.roles = build_roles(base, model, roles, seed)
+        self.scoring = model.choices
+        self.roles = build_roles(base, model, [role for role in roles if role.has_body], seed)
         self.versions: Counter[str] = Counter()
         budget = hardware.pack_tokens or choose_budget(base, self.roles, self.hardware)
         self.path: Path = PlainPath(self.hardware, budget)
@@ -50,16 +58,37 @@ class Engine:
             with self.roles.use(ACTOR) as actor:
                 frozen = self.roles.frozen_layers()
                 self.path, self.fallback = choose_path(actor, self.hardware, budget, frozen, flex)
+        self.critics = Critics(self, roles, seed)
+        self.weights = {
+            role.name: {**self.roles.trained.get(role.name, {}), **self.critics.weights.get(role.name, {})}
+            for role in roles
+            if role.trained
+        }
 
     def tokens(self, turn: Turn) -> Tokens:
-        return tokens_of(turn, self.chat)
+        return tokens_of(turn, self.chat, self.scoring)
 
-    def copy(self, source: str, target: str) -> None:
-        load_weights(self.roles.trained[target], self.roles.trained[source])
+    def prompt(self, turn: Turn) -> Ids:
+        return self.chat.prompt(turn.messages, turn.constraint.tools if turn.constraint else ())
+
+    def values(self, role: str, probes: Sequence[Probe]) -> list[Values]:
+        return self.critics.values(role, probes)
+
+    @torch.no_grad()
+    def copy(self, source: str, target: str, share: float = 1.0) -> None:
+        """Move the target's weights `share` of the way to the source's. A head's calibration goes whole."""
+        for name, weight in self.weights[target].items():
+            theirs = self.weights[source][name]
+            if share == 1 or name.removeprefix(HEAD_PREFIX) in CALIBRATION:
+                weight.copy_(theirs)
+            else:
+                weight.lerp_(theirs, share)
         self.versions[target] += 1
 
     def packs(self, turns: Sequence[Tokens]) -> list[list[int]]:
-        return self.path.packs([inputs_of(turn) for turn in turns])
+        plain, listed = _by_scoring(turns)
+        packs = [[plain[n] for n in pack] for pack in self.path.packs([inputs_of(turns[n]) for n in plain])]
+        return [*packs, listed] if listed else packs
 
     def scores(
         self, model: Any, turns: Sequence[Tokens], with_entropy: bool = False
@@ -68,6 +97,19 @@ class Engine:
 
         Run a pack's backward pass before asking for the next. The gradient is whole when the iterator ends.
         """
+        plain, listed = _by_scoring(turns)
+        for members, scores in self._token_scores(model, [turns[n] for n in plain], with_entropy):
+            yield [plain[n] for n in members], scores
+        chosen = [turns[n] for n in listed]
+        for logprobs in self.over_options(model, chosen):
+            yield listed, scores_of(chosen, logprobs)
+
+    def over_options(self, model: Any, turns: Sequence[Tokens]) -> Iterator[list[Tensor]]:
+        return distributions(partial(self._token_scores, model), turns)
+
+    def _token_scores(
+        self, model: Any, turns: Sequence[Tokens], with_entropy: bool = False
+    ) -> Iterator[tuple[list[int], Tensor]]:
         positions = [[len(turn.prompt_ids) - 1 + i for i in turn.decisions] for turn in turns]
         columns = frozen_columns(model) if self.path.name == "tree" else None
         for members, states in self.path.states(model, [inputs_of(turn) for turn in turns], positions):
@@ -95,6 +137,11 @@ class Engine:
             for index in (decided[n] for n in members):
                 results[index] = [next(values) for _ in turns[index].decisions]
         return results
+
+
+def _by_scoring(turns: Sequence[Tokens]) -> tuple[list[int], list[int]]:
+    """The turns that are scored token by token, and those that are scored over a list."""
+    return [n for n, t in enumerate(turns) if not t.options], [n for n, t in enumerate(turns) if t.options]
 
 
 def inputs_of(turn: Tokens) -> Ids:

@@ -7,9 +7,16 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from etude.core.policy import ACTOR
 from etude.core.update import Example, Loss, Role, TokenBatch, Update, active, unit_keys
+from etude.core.value import Fit, Target, ValueBatch
+from etude.engine.backward import backward, units_span
 from etude.engine.budget import within_memory
+from etude.engine.critics import HEAD_PREFIX
 from etude.engine.engine import Engine
+
+# For a critic's separate encoder, which is trained whole.
+ENCODER_RATE = 2e-5
 
 
 @dataclass
@@ -20,24 +27,28 @@ class Report:
     finite. The figure `gap` compares sampler and learner on tokens sampled from the present weights.
     """
 
+    of_critic: bool = False
     turns: int = 0
     loss: float = 0.0
     grad_norm: float | None = None
     skipped: str | None = None
     figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
+    def add(self, loss: Tensor, figures: dict[str, Tensor]) -> Tensor:
+        self.loss += loss.item()
+        for name, figure in figures.items():
+            self.figures[name] += figure.detach().float().flatten().tolist()
+        return loss
+
 
 class Learner:
     def __init__(self, engine: Engine, roles: Sequence[Role], learning_rate: float) -> None:
-        """`learning_rate` serves the roles that name none."""
+        """`learning_rate` serves the roles that name none, and the adapters under heads."""
         self._engine = engine
         self._roles = {role.name: role for role in roles}
-        self.optimizers = {
-            name: torch.optim.Adam(weights.values(), lr=self._roles[name].learning_rate or learning_rate)
-            for name, weights in engine.roles.trained.items()
-        }
+        self.optimizers = {name: self._optimizer(self._roles[name], learning_rate) for name in engine.weights}
 
-    def update(self, update: Update) -> Report:
+    def update(self, update: Update | Fit) -> Report:
         optimizer = self.optimizers[update.role]
 
         def afresh() -> Report:
@@ -46,54 +57,89 @@ class Learner:
 
         report = within_memory(self._engine.path, afresh)
         if report.turns:
-            weights = self._engine.roles.trained[update.role].values()
+            weights = self._engine.weights[update.role].values()
             norm = torch.nn.utils.clip_grad_norm_(weights, self._roles[update.role].max_grad_norm)
             if norm.isfinite() and torch.tensor(report.loss).isfinite():
                 report.grad_norm = norm.item()
                 settings = optimizer.param_groups[0]
-                usual, settings["lr"] = settings["lr"], settings["lr"] * update.rate
+                usual = settings["lr"]
+                settings["lr"] *= update.rate if isinstance(update, Update) else 1.0
                 optimizer.step()
                 settings["lr"] = usual
                 self._engine.versions[update.role] += 1
             else:
-                report = Report(skipped="nonfinite")
+                report = Report(report.of_critic, skipped="nonfinite")
         else:
             report.skipped = "empty"
         optimizer.zero_grad()
         return report
 
-    def backward(self, update: Update) -> Report:
+    @torch.enable_grad()
+    def backward(self, update: Update | Fit) -> Report:
         """Add the update's gradient to the role's weights."""
+        if isinstance(update, Fit):
+            return self._fit(update)
         examples = active(update.examples, update.loss)
         report = Report(turns=len(examples))
         turns = [example.tokens for example in examples]
-        indices = self._engine.packs(turns)
-        keys = unit_keys(examples, update.loss.unit)
-        units_span_packs = sum(len({keys[i] for i in pack}) for pack in indices) > len(set(keys))
-        version = self._engine.versions[update.role]
+        joined = units_span(self._engine.packs(turns), unit_keys(examples, update.loss.unit))
+        version = self._engine.versions[ACTOR] if update.role == ACTOR else None
         with_entropy = any(example.entropy_bonus for example in examples)
 
-        with self._engine.roles.use(update.role) as model, torch.enable_grad():
-            if not units_span_packs:
-                for pack, scores in self._engine.scores(model, turns, with_entropy):
-                    _evaluate(update.loss, [examples[i] for i in pack], scores, version, report).backward()
-                return report
-            # A pass without gradients gives the loss's derivative in each token's scores. By the chain
-            # rule, those coefficients then carry it back through one pack at a time.
-            with torch.no_grad():
-                parts = [scores for _, scores in self._engine.scores(model, turns, with_entropy)]
-            whole = torch.cat(parts, dim=1).requires_grad_()
-            loss = _evaluate(
-                update.loss, [examples[i] for pack in indices for i in pack], whole, version, report
-            )
-            coefficients = torch.autograd.grad(loss, whole)[0].split([p.shape[1] for p in parts], dim=1)
-            again = self._engine.scores(model, turns, with_entropy)
-            for (_, scores), part in zip(again, coefficients, strict=True):
-                scores.backward(part)
+        def loss(members: list[int], scores: Tensor) -> Tensor:
+            return report.add(*_evaluate(update.loss, [examples[i] for i in members], scores, version))
+
+        with self._engine.roles.use(update.role) as model:
+            backward(lambda: self._engine.scores(model, turns, with_entropy), loss, joined, dim=1)
         return report
 
+    def _fit(self, fit: Fit) -> Report:
+        critics, probes = self._engine.critics, [target.probe for target in fit.targets]
+        report = Report(of_critic=True, turns=len(probes))
+        if not probes:
+            return report
+        critics.calibrate(fit.role, probes)
+        units = [target.unit for target in fit.targets]
+        joined = fit.loss.by_unit and units_span(critics.packs(fit.role, probes), units)
 
-def _evaluate(loss: Loss, examples: list[Example], scores: Tensor, version: int, report: Report) -> Tensor:
+        def loss(members: list[int], values: Tensor) -> Tensor:
+            is_q = critics.is_q([probes[n] for n in members])
+            return report.add(*fit.loss(_value_batch([fit.targets[n] for n in members], values, is_q)))
+
+        backward(lambda: critics.outputs(fit.role, probes), loss, joined, dim=0)
+        return report
+
+    def _optimizer(self, role: Role, usual: float) -> torch.optim.Adam:
+        weights = self._engine.weights[role.name]
+        if not role.head:
+            return torch.optim.Adam(weights.values(), lr=role.learning_rate or usual)
+        body = [weight for name, weight in weights.items() if not name.startswith(HEAD_PREFIX)]
+        groups = [
+            {"params": body, "lr": ENCODER_RATE if role.head.encoder else usual},
+            {"params": list(weights.values())[len(body) :], "lr": role.learning_rate or usual},
+        ]
+        return torch.optim.Adam(groups, fused=True)
+
+
+def _value_batch(targets: list[Target], values: Tensor, is_q: Tensor) -> ValueBatch:
+    def table(rows: Iterable[Sequence[float]]) -> Tensor:
+        return values.new_tensor([list(row) * (values.shape[1] // len(row)) for row in rows])
+
+    places = [target for target in targets for _ in target.probe.at]
+    numbers = {unit: n for n, unit in enumerate(dict.fromkeys(target.unit for target in targets))}
+    return ValueBatch(
+        value=values,
+        target=table(row for target in targets for row in target.values),
+        old=table(row for target in targets for row in target.old or target.values),
+        weight=values.new_tensor([[target.weight] for target in places]),
+        is_q=is_q[:, None],
+        unit=torch.tensor([numbers[target.unit] for target in places], device=values.device),
+    )
+
+
+def _evaluate(
+    loss: Loss, examples: list[Example], scores: Tensor, version: int | None
+) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss on whole units, given their log-probabilities and entropies as two rows."""
     counts = [len(example.tokens.decisions) for example in examples]
 
@@ -116,7 +162,7 @@ def _evaluate(loss: Loss, examples: list[Example], scores: Tensor, version: int,
             entropy=scores[1],
             old_logprob=per_token(e.old_logprobs or e.tokens.decision_logprobs for e in examples),
             reference_logprob=per_token(references) if all(references) else None,
-            advantage=per_turn(example.advantage for example in examples),
+            advantage=per_token(example.advantages for example in examples),
             entropy_bonus=per_turn(example.entropy_bonus for example in examples),
             opening_penalty=per_token(
                 [e.opening_penalty] + [0.0] * (count - 1) for e, count in zip(examples, counts, strict=True)
@@ -127,7 +173,4 @@ def _evaluate(loss: Loss, examples: list[Example], scores: Tensor, version: int,
     )
     gap = (scores[0] - per_token(example.tokens.decision_logprobs for example in examples)).abs()
     fresh = per_turn(example.tokens.version == version for example in examples).bool()
-    report.loss += value.item()
-    for name, figure in {**figures, "gap": gap[fresh]}.items():
-        report.figures[name] += figure.detach().float().tolist()
-    return value
+    return value, {**figures, "gap": gap[fresh]}

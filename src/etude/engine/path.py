@@ -41,6 +41,11 @@ class Path(Protocol):
         Run a pack's backward pass before asking for the next. The gradient is whole when the iterator ends.
         """
 
+    def hidden(
+        self, model: Any, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """As `states`, but with what the output head would read."""
+
     def extend(self, model: Any, contexts: Sequence[Ids], weights: Hashable, growing: bool) -> Tensor:
         """The state after each context, for sampling.
 

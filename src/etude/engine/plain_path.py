@@ -1,7 +1,8 @@
 """The reference: one padded row for each turn, through the model's stock attention, cache and head."""
 
 import inspect
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,8 +48,12 @@ class PlainPath:
     def states(
         self, model: Any, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]
     ) -> Iterator[tuple[list[int], Tensor]]:
-        for pack in self.packs(sequences):
-            yield pack, self._padded(model, [sequences[i] for i in pack], [positions[i] for i in pack])
+        return self._padded(partial(self._kept_logits, model), sequences, positions)
+
+    def hidden(
+        self, model: Any, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        return self._padded(partial(self._kept_hidden, model), sequences, positions)
 
     def extend(self, model: Any, contexts: Sequence[Ids], weights: Hashable, growing: bool) -> Tensor:
         running = self._running if weights == self._weights else {}
@@ -75,16 +80,30 @@ class PlainPath:
     def logits(self, model: Any, states: Tensor, columns: Columns) -> Tensor:
         return (states if columns is None else states[:, columns]).float()
 
-    def _padded(self, model: Any, sequences: Sequence[Ids], positions: Sequence[Sequence[int]]) -> Tensor:
-        # Padding goes on the right, where no causal model can see it, recurrent ones included.
-        width = max(map(len, sequences))
-        rows = [sequence + (0,) * (width - len(sequence)) for sequence in sequences]
-        mask = self._tensor([[1] * len(sequence) + [0] * (width - len(sequence)) for sequence in sequences])
-        kept = sorted({p for wanted in positions for p in wanted})
-        logits, _ = self._forward(model, rows, kept, attention_mask=mask, use_cache=False)
-        column = {position: n for n, position in enumerate(kept)}
-        picked = [row * len(kept) + column[p] for row, wanted in enumerate(positions) for p in wanted]
-        return logits.flatten(0, 1).index_select(0, self._tensor(picked))
+    def _padded(
+        self,
+        run: Callable[[list[Ids], Tensor, list[int]], Tensor],
+        sequences: Sequence[Ids],
+        positions: Sequence[Sequence[int]],
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        for pack in self.packs(sequences):
+            # Padding goes on the right, where no causal model can see it, recurrent ones included.
+            width = max(len(sequences[i]) for i in pack)
+            rows = [sequences[i] + (0,) * (width - len(sequences[i])) for i in pack]
+            mask = self._tensor([[int(p < len(sequences[i])) for p in range(width)] for i in pack])
+            kept = sorted({p for i in pack for p in positions[i]})
+            column = {position: n for n, position in enumerate(kept)}
+            picked = [row * len(kept) + column[p] for row, i in enumerate(pack) for p in positions[i]]
+            yield pack, run(rows, mask, kept).flatten(0, 1).index_select(0, self._tensor(picked))
+
+    def _kept_logits(self, model: Any, rows: list[Ids], mask: Tensor, kept: list[int]) -> Tensor:
+        return self._forward(model, rows, kept, attention_mask=mask, use_cache=False)[0]
+
+    def _kept_hidden(self, model: Any, rows: list[Ids], mask: Tensor, kept: list[int]) -> Tensor:
+        self.computed += mask.numel()
+        with self._hardware.autocast():
+            output = model.base_model(input_ids=self._tensor(rows), attention_mask=mask, use_cache=False)
+        return output.last_hidden_state.index_select(1, self._tensor(kept))
 
     def _decode(self, model: Any, rows: list[Ids], running: dict[Ids, tuple[Any, int]]) -> Tensor:
         if rows[0][:-1] in running:

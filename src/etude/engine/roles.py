@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -55,8 +56,11 @@ class Copies:
     def __init__(self, model: Any, settings: ModelSettings, roles: Sequence[Role]) -> None:
         if settings.adapter:
             model = _open_adapter(model, settings.adapter, ACTOR).merge_and_unload()
+        untrained = cache(lambda: copy.deepcopy(model).requires_grad_(False))
         self._models = {
-            role.name: (model if role.name == ACTOR else copy.deepcopy(model)).requires_grad_(role.trained)
+            role.name: (model if role.name == ACTOR else copy.deepcopy(model)).requires_grad_(True)
+            if role.trained
+            else untrained()
             for role in roles
         }
         self.trained = {r.name: dict(self._models[r.name].named_parameters()) for r in roles if r.trained}

@@ -17,6 +17,7 @@ from etude.engine.choices import ChoiceTrie
 from etude.engine.distribution import Allowed, draw
 from etude.engine.engine import Engine
 from etude.engine.grammar import Matcher
+from etude.engine.listing import drawn, options_of
 
 MAX_RUNNING = 256
 # How far forced tokens may take a reply under a grammar past its cap, to complete it.
@@ -84,17 +85,21 @@ class LocalSampler:
     def advance(self, requests: Sequence[Request]) -> list[Answer]:
         started = time.perf_counter()
         answers: list[Answer] = []
-        rows = []
+        rows, listed = [], []
         for request in requests:
             try:
                 row = self._open(request)
             except EtudeError as error:
                 answers.append((request, error))
                 continue
-            if reply := self._finished(row):
+            if row.trie and self._engine.scoring != "trie":
+                listed.append(row)
+            elif reply := self._finished(row):
                 answers.append((request, reply))
             else:
                 rows.append(row)
+        for role in dict.fromkeys(row.request.role for row in listed):
+            answers += self._pick_whole(role, [row for row in listed if row.request.role == role])
         self._waiting.extend(sorted(rows, key=lambda row: (row.request.role, row.prompt)))
         self._admit()
         if self._running:
@@ -120,6 +125,22 @@ class LocalSampler:
         row.add_forced()
         return row
 
+    @torch.no_grad()
+    def _pick_whole(self, role: str, rows: list[_Row]) -> list[Answer]:
+        engine, tries = self._engine, [row.trie for row in rows if row.trie]
+        version, options = engine.versions[role], [options_of(trie, engine.scoring) for trie in tries]
+        turns = [
+            Tokens(row.prompt, (), (), None, row.request.temperature, version, own)
+            for row, own in zip(rows, options, strict=True)
+        ]
+        with engine.roles.use(role) as model:
+            (logprobs,) = within_memory(engine.path, lambda: list(engine.over_options(model, turns)))
+        picks = map(drawn, turns, logprobs, [row.rng for row in rows])
+        return [
+            (row.request, Reply(trie.complete[tokens.reply_ids], tokens=tokens))
+            for row, trie, tokens in zip(rows, tries, picks, strict=True)
+        ]
+
     def _admit(self) -> None:
         """Start waiting replies of one role while the cache can hold them to their ends."""
         used = sum(row.cost for row in self._running)
@@ -142,14 +163,14 @@ class LocalSampler:
         growing = any(row.trie is None for row in rows)
         with engine.roles.use(role) as model:
             extend = partial(engine.path.extend, model, contexts, (role, engine.versions[role]), growing)
-            drawn = draw(
+            picks = draw(
                 partial(engine.path.logits, model),
                 within_memory(engine.path, extend),
                 [row.following for row in rows],
                 [row.request.temperature for row in rows],
                 [row.rng.random() for row in rows],
             )
-        for row, (token, logprob) in zip(rows, drawn, strict=True):
+        for row, (token, logprob) in zip(rows, picks, strict=True):
             row.add(token, logprob)
             row.add_forced()
 

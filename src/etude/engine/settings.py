@@ -16,6 +16,7 @@ class ModelSettings(Settings):
     lora_alpha: PositiveInt = 32
     lora_layers: PositiveInt | Literal["all"] = 8
     lora_modules: list[str] | None = Field(None, min_length=1)
+    choices: Literal["trie", "sum", "per_word"] = "trie"
     template_args: dict[str, Any] = Field(default_factory=dict)
     max_context: int | None = Field(None, ge=2)
 

@@ -1,5 +1,6 @@
 """Weights and optimiser state as safetensors files, keyed by the names of the weights."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -7,24 +8,26 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from etude.core.errors import RunError
-from etude.engine.roles import Roles, load_weights
+from etude.engine.roles import Weights, load_weights
+from etude.engine.state_store import StateStore
 
 Optimizers = dict[str, torch.optim.Adam]
+STORE_FILE = "critic-states.safetensors"
 
 
-def save_state(folder: Path, roles: Roles, optimizers: Optimizers) -> None:
-    for role, weights in roles.trained.items():
+def save_state(folder: Path, trained: Mapping[str, Weights], optimizers: Optimizers) -> None:
+    for role, weights in trained.items():
         moments = {
             f"{name}/{key}": tensor
             for name, weight in weights.items()
             for key, tensor in optimizers[role].state.get(weight, {}).items()
         }
-        for file, tensors in ((f"{role}.safetensors", weights), (f"{role}.optimizer.safetensors", moments)):
-            save_file({k: v.detach().cpu().contiguous() for k, v in tensors.items()}, folder / file)
+        _write(folder / f"{role}.safetensors", weights)
+        _write(folder / f"{role}.optimizer.safetensors", moments)
 
 
-def load_state(folder: Path, roles: Roles, optimizers: Optimizers | None = None) -> None:
-    for role, weights in roles.trained.items():
+def load_state(folder: Path, trained: Mapping[str, Weights], optimizers: Optimizers | None = None) -> None:
+    for role, weights in trained.items():
         load_weights(weights, _read(folder / f"{role}.safetensors"))
         if optimizers:
             numbers = {name: n for n, name in enumerate(weights)}
@@ -33,6 +36,19 @@ def load_state(folder: Path, roles: Roles, optimizers: Optimizers | None = None)
                 name, _, part = key.rpartition("/")
                 state.setdefault(numbers[name], {})[part] = tensor.clone()
             optimizers[role].load_state_dict({**optimizers[role].state_dict(), "state": state})
+
+
+def save_store(folder: Path, store: StateStore) -> None:
+    if tensors := store.tensors():
+        _write(folder / STORE_FILE, tensors)
+
+
+def load_store(folder: Path, store: StateStore, device: torch.device) -> None:
+    store.restore(_read(folder / STORE_FILE) if (folder / STORE_FILE).exists() else {}, device)
+
+
+def _write(file: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, file)
 
 
 def _read(file: Path) -> dict[str, torch.Tensor]:

@@ -62,6 +62,8 @@ class TreePath:
             yield pack.members, self._pass(model, members, [positions[i] for i in pack.members], stems, {})
         stems.turn_to([])
 
+    hidden = states
+
     def extend(self, model: Any, contexts: Sequence[Ids], weights: Hashable, growing: bool) -> Tensor:
         states = self.cache.finals(model, contexts, weights, self.pack_tokens)
         if growing:

@@ -1,4 +1,4 @@
-"""Losses on turns that need not have been sampled: likelihood, DPO and KTO.
+"""Losses on turns that need not have been sampled: likelihood, DPO, KTO and regression.
 
 An example's `advantage` is its turn's weight, and is negative on the side to be avoided.
 """
@@ -52,7 +52,7 @@ class Dpo(_Weighted):
     def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
         ratio, won = _log_ratio(batch), batch.advantage > 0
         margin = self.beta * _sums(batch.advantage * ratio, batch)
-        loss = (1 - self.smoothing) * _softplus(-margin) + self.smoothing * _softplus(margin)
+        loss = (1 - self.smoothing) * softplus(-margin) + self.smoothing * softplus(margin)
         length = _sums(won.to(ratio.dtype), batch).clamp(min=1) if self.per_token else 1
         loss = loss - self.nll * _sums(batch.logprob * won, batch) / length
         figures = {
@@ -78,12 +78,27 @@ class Kto(_Weighted):
         return (_means(batch.weight, batch) * loss).sum(), figures
 
 
+@dataclass(frozen=True)
+class RatioRegression:
+    """WebRL's: `beta` times a turn's log-ratio to the reference is fitted to its advantage."""
+
+    beta: float
+    unit: Unit = "turn"
+
+    def acts_on(self, example: Example) -> bool:
+        return True
+
+    def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        error = (self.beta * _sums(_log_ratio(batch), batch) - _means(batch.advantage, batch)) ** 2
+        return (_means(batch.weight, batch) * error).sum(), {}
+
+
 def _log_ratio(batch: TokenBatch) -> Tensor:
     assert batch.reference_logprob is not None
     return batch.logprob - batch.reference_logprob
 
 
-def _softplus(values: Tensor) -> Tensor:
+def softplus(values: Tensor) -> Tensor:
     return values.logaddexp(values.new_zeros(()))
 
 

@@ -36,7 +36,7 @@ class Likelihood:
     clip_range = None
 
     def acts_on(self, example: Example) -> bool:
-        return example.advantage != 0
+        return any(example.advantages)
 
     def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
         return -batch.advantage * batch.logprob, {}
@@ -59,7 +59,7 @@ class Clipped:
         return min(self.low, self.high)
 
     def acts_on(self, example: Example) -> bool:
-        return example.advantage != 0
+        return any(example.advantages)
 
     def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
         log_ratio = batch.logprob - batch.old_logprob

@@ -1,13 +1,19 @@
 """Named compositions of a collector, a credit rule and a loss. Private: import from `etude`."""
 
+from etude.methods.archer import Archer, DigiQ, OfflineArcher
 from etude.methods.base import Method
 from etude.methods.clipped import Dapo, DrGrpo, Gigpo, Grpo, Gspo, Loop, Rlft, StarpoS
+from etude.methods.device_agents import DigiRl, WebRl
 from etude.methods.imitation import AgentTuning, Atlas, FireAct, Sft
+from etude.methods.learned_rewards import Rlhf, SpaRl
 from etude.methods.mistakes import E2cl, Steca
+from etude.methods.ppo import Glam, Pag, Poad, Ppo, Starpo, TurnPpo, Twosome
 from etude.methods.preferences import Dmpo, Dpo, Eto, Ipr, Kto, MDpo, MKto
 from etude.methods.reinforce import Reinforce, Rloo
+from etude.methods.scorers import OutcomeModel, RewardModel, StepModel
 from etude.methods.searching import AgentQ, AgentR, RestMcts
 from etude.methods.self_training import AgentEvol, Pae, Paprika, Rest, RestReact, SelfRewarding, Star
+from etude.methods.step_rewards import AgentPrm, MuCode, SweetRl, Swirl
 from etude.methods.tool_use import Otc, R1Searcher, ReSearch, SearchR1, StratifiedGrpo
 
 METHODS: dict[str, type[Method]] = {
@@ -49,4 +55,25 @@ METHODS: dict[str, type[Method]] = {
     "steca": Steca,
     "e2cl": E2cl,
     "rest_mcts": RestMcts,
+    "archer": Archer,
+    "offline_archer": OfflineArcher,
+    "ppo": Ppo,
+    "turn_ppo": TurnPpo,
+    "starpo": Starpo,
+    "poad": Poad,
+    "glam": Glam,
+    "twosome": Twosome,
+    "digirl": DigiRl,
+    "digi_q": DigiQ,
+    "webrl": WebRl,
+    "sweet_rl": SweetRl,
+    "spa_rl": SpaRl,
+    "agent_prm": AgentPrm,
+    "pag": Pag,
+    "mucode": MuCode,
+    "swirl": Swirl,
+    "rlhf": Rlhf,
+    "reward_model": RewardModel,
+    "outcome_model": OutcomeModel,
+    "step_model": StepModel,
 }

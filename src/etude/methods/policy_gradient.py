@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -15,8 +15,9 @@ from etude.core.loading import load
 from etude.core.policy import ACTOR, REFERENCE
 from etude.core.seeds import derive
 from etude.core.update import Example, Role, Update, active
+from etude.core.value import Fit
 from etude.credit.baselines import Advantages
-from etude.credit.selection import opens_alike, stuck
+from etude.credit.selection import exploration
 from etude.credit.shaping import penalise
 from etude.credit.user import user_credit
 from etude.losses.aggregation import Aggregation, weigh
@@ -25,6 +26,8 @@ from etude.methods.base import Context, Method, with_logprobs
 
 # Old log-probabilities come from the learner once the sampler's are off by this share of the clip range.
 GAP_SHARE_OF_CLIP = 0.25
+# For each turn of each episode of a group: an advantage, or one for each decision.
+Credit = Sequence[Sequence[float | list[float]]]
 
 
 class PolicyGradient(Method):
@@ -81,20 +84,24 @@ class PolicyGradient(Method):
     def collect(self, context: Context) -> list[Episode]:
         return play_groups(context, self.tasks_per_step, self.group_size)
 
-    def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update]:
+    def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update | Fit]:
+        groups = self.prepared(episodes, context)
+        if self.kl and self.kl_in == "reward":
+            groups = self._pay_kl(groups, context)
+        rule = load(self.credit, "method.credit") if self.credit else None
+        credit = [user_credit(rule, group) for group in groups] if rule else self.credit_all(groups, context)
+        yield from self.improve(groups, credit, context)
+
+    def prepared(self, episodes: list[Episode], context: Context) -> list[Group]:
+        """The groups to learn from, with their rewards shaped."""
         scored = scored_groups(episodes)
         groups = [group for group in scored if len(group) >= self.min_group]
         context.figures["lone_episodes"] = len(scored) - len(groups)
-        groups = [
-            [self.shape(e, context) for e in group] for group in (self.select(groups) if groups else [])
-        ]
-        if self.kl and self.kl_in == "reward":
-            groups = self._pay_kl(groups, context)
+        return [[self.shape(e, context) for e in group] for group in (self.select(groups) if groups else [])]
+
+    def improve(self, groups: list[Group], credit: Sequence[Credit], context: Context) -> Iterator[Update]:
         objective = UserObjective(load(self.loss, "method.loss")) if self.loss else self.objective()
         loss = PolicyLoss(objective, self.kl if self.kl_in == "loss" else 0.0)
-
-        rule = load(self.credit, "method.credit") if self.credit else None
-        credit = [user_credit(rule, group) for group in groups] if rule else self.credit_all(groups, context)
         numbers = itertools.count()
         examples = [self._examples(*pair, numbers) for pair in zip(groups, credit, strict=True)]
         batches = self._minibatches(examples, context)
@@ -107,16 +114,15 @@ class PolicyGradient(Method):
         for batch in batches:
             yield Update(ACTOR, batch, loss)
 
-    def _examples(self, group: Group, credit: Advantages, numbers: Iterator[int]) -> list[list[Example]]:
+    def _examples(self, group: Group, credit: Credit, numbers: Iterator[int]) -> list[list[Example]]:
         """By episode. `numbers` names the episodes."""
-        # In free text the cheapest entropy is rambling, so a stuck group is pushed to begin otherwise.
-        for_choices = self.explore if stuck(group) else 0.0
-        for_text = for_choices if opens_alike(group) else 0.0
+        for_choices, for_text = exploration(group, self.explore)
         return [
             [
                 Example(
                     tokens=turn.reply.tokens,
-                    advantage=advantage,
+                    advantage=0.0 if isinstance(advantage, list) else advantage,
+                    token_advantages=advantage if isinstance(advantage, list) else None,
                     entropy_bonus=self.entropy + (for_choices if turn.choices else 0.0),
                     opening_penalty=0.0 if turn.choices else for_text,
                     episode=number,

@@ -10,13 +10,14 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from etude.collect.consulting import choose, question, seen_at, write
+from etude.collect.consulting import choose, propose, question, seen_at
 from etude.collect.demonstrations import demonstrate, hints_for
 from etude.collect.groups import play_tasks
 from etude.collect.judge import PART, transcript
 from etude.collect.play import Play
+from etude.collect.resampling import distinct, resample
 from etude.core.episode import Episode, all_equal, as_demonstration, scored_groups
-from etude.core.policy import REFERENCE, Reply, Request
+from etude.core.policy import REFERENCE
 from etude.core.seeds import derive
 from etude.core.task import Task
 from etude.core.update import Role, Update
@@ -26,7 +27,6 @@ from etude.envs.fields import question_of
 from etude.methods.base import Context
 from etude.methods.fitting import ByPairs, Reference, Sampling
 
-_PROPOSE = "Those are tasks for an agent. {topic} Write one new task of the same kind, and nothing else."
 _RANK = "Which candidate is the best next step? Give its number."
 _GRADE = (
     "Grade the agent from 0 to 5. Add a point for each: it is relevant; it covers much of the task; "
@@ -160,23 +160,8 @@ class RestReact(Sampling):
 
     def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update]:
         turns = [turn for episode in episodes if not episode.failed for turn in episode.turns]
-        more = self.candidates - 1
-        requests = [
-            Request(
-                t.messages, derive(context.seed, n, k), t.choices, context.max_tokens, constraint=t.constraint
-            )
-            for n, t in enumerate(turns)
-            for k in range(more)
-        ]
-        drawn = context.ask(None, requests)
-        offers = [
-            list(
-                {
-                    r.written: r for r in (t.reply, *drawn[n * more : (n + 1) * more]) if isinstance(r, Reply)
-                }.values()
-            )
-            for n, t in enumerate(turns)
-        ]
+        drawn = resample(context, turns, self.candidates - 1)
+        offers = [[t.reply for t in distinct([turn, *more])] for turn, more in zip(turns, drawn, strict=True)]
         asked = [
             (
                 question(
@@ -252,7 +237,7 @@ def _proposed(context: Context, proposer: str, count: int, topic: str = "") -> l
     """Training tasks serve as examples. A proposal has a question and no answer."""
     drawn = context.draw(count)
     examples = [question_of(task) for _, task in drawn if task.data][:8]
-    texts = write(context, proposer, [question(_PROPOSE.format(topic=topic), examples)] * count, 256)
+    texts = propose(context, proposer, examples, count, topic)
     return [
         (place, Task(f"proposed-{place}", task.seed, {"question": text}))
         for (place, task), text in zip(drawn, texts, strict=True)

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from etude.core.episode import Episode, Group
 from etude.core.update import Update
+from etude.core.value import Fit
 from etude.credit.baselines import Advantages, group_relative, stratified, whiten
 from etude.credit.outcomes import answer_score, economy, repaid, tool_calls, well_formed
 from etude.methods.base import Context
@@ -42,7 +43,7 @@ class R1Searcher(ClippedMethod):
     def credit_all(self, groups: list[Group], context: Context) -> list[Advantages]:
         return whiten([group_relative(group, scale=False) for group in groups])
 
-    def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update]:
+    def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update | Fit]:
         yield from super().updates(episodes, context)
         context.state["steps"] = context.state.get("steps", 0) + 1
 
@@ -58,7 +59,7 @@ class Otc(Grpo):
         fewest = context.state["fewest_calls"][episode.task.id]
         return repaid(episode, episode.reward * economy(tool_calls(episode), fewest, self.max_calls))
 
-    def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update]:
+    def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update | Fit]:
         fewest = context.state.setdefault("fewest_calls", {})
         wins = [episode for episode in episodes if episode.success]
         for episode in wins:

@@ -20,7 +20,15 @@ from etude.run.progress import Progress
 from etude.run.recipe import resolve
 from etude.run.result import TrainResult
 from etude.run.resume import resumed_recipe
-from etude.run.startup import helpers_of, is_local, remember_replies, report_fallback, sampler_of, started
+from etude.run.startup import (
+    from_checkpoint,
+    helpers_of,
+    is_local,
+    remember_replies,
+    report_fallback,
+    sampler_of,
+    started,
+)
 
 _TRAINED_UNDER = {
     "choices": "pick among each observation's choices",
@@ -97,19 +105,28 @@ def run_evaluation(target: str | Path, checkpoint: str | int | None, overrides: 
             base = layers.starting_point(None, overrides)
             if Path(target, "etude.json").is_file():
                 notes = files.read_json(Path(target, "etude.json"))
-                base = layers.merge(base, {"model.template_args": notes["template_args"]})
+                base = layers.merge(
+                    base,
+                    {"model.template_args": notes["template_args"], "model.choices": notes.get("choices")},
+                )
             overrides = layers.merge(overrides, {"model": str(target)})
         recipe = resolve(base, overrides)
         if not recipe.has_env:
             raise UsageError("There is no environment to evaluate in. Name one with env=NAME.")
         tasks, saved = recipe.tasks(), saved if is_local(recipe.model) else None
-        with (
-            started(recipe, tasks, progress) as runner,
-            sampler_of(recipe.model, recipe.hardware, progress, saved) as sampler,
-        ):
+        if recipe.eval.chooses and not saved:
+            raise UsageError(
+                "eval.best_of and eval.candidates need a run's own model and its trained scorer."
+            )
+        with started(recipe, tasks, progress) as runner, ExitStack() as stack:
+            sampler, engine = (
+                from_checkpoint(recipe, saved, progress)
+                if saved
+                else (stack.enter_context(sampler_of(recipe.model, recipe.hardware, progress)), None)
+            )
             step = files.read_json(saved / "state.json")["step"] if saved else None
             progress.activity("held-out tasks")
-            result, _ = evaluate_policy(recipe, tasks, runner, sampler, step, progress.episodes)
+            result, _ = evaluate_policy(recipe, tasks, runner, sampler, step, progress.episodes, engine)
         result.require_scored()
         return result
 
@@ -132,6 +149,7 @@ def run_export(run: Path, destination: Path, merge: bool, checkpoint: str | int)
         "agent": layer["agent"],
         "template_args": model.template_args,
         "constraint": constraint,
+        "choices": model.choices,
         "tools": next((each.tools for each in bound if each.tools), None),
     }
 

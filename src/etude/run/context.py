@@ -13,10 +13,11 @@ from etude.core.errors import EtudeError, RunError
 from etude.core.policy import ACTOR, REFERENCE, Reply, Request, Sampler, Tokens, answer_all
 from etude.core.seeds import derive
 from etude.core.task import Task
+from etude.core.value import Probe, Values
 from etude.data.lessons import Lesson
 from etude.data.tasks import Passes, Tasks
 from etude.engine.engine import Engine
-from etude.engine.learner import Learner
+from etude.engine.learner import Learner, Report
 from etude.engine.sampler import LocalSampler
 from etude.run.metrics import mean
 from etude.run.recipe import Recipe
@@ -69,7 +70,9 @@ class StepContext:
         self.max_tokens, self.context_limit = means.recipe.agent.max_tokens, means.engine.context_limit
         self.has_data = means.records[False] is not None
         self.state, self.buffer = copy.deepcopy(position.method), list(buffer)
-        self.figures: dict[str, float] = {}
+        self.data = source.items if (source := means.records[False]) else ()
+        self.figures: dict[str, float | None] = {}
+        self.reports: list[Report] = []
         self.played: list[Episode] = []
         self.encoded: list[Tokens] = []
         self.sampling = 0.0
@@ -120,6 +123,27 @@ class StepContext:
     def restart(self) -> None:
         self._engine.copy(REFERENCE, ACTOR)
         self._means.learner.optimizers[ACTOR].state.clear()
+
+    def follow(self, role: str, leader: str, share: float) -> None:
+        self._engine.copy(leader, role, share)
+
+    def sequels(self, episodes: Sequence[Episode]) -> list[Turn | None]:
+        return self._means.runner.sequels(episodes)
+
+    def opening(self, task: Task) -> Turn | None:
+        try:
+            return self.sequels([Episode(task=task, start=self._means.runner.check([task]))])[0]
+        except EtudeError:
+            return None
+
+    def latest(self, figure: str) -> float | None:
+        return mean(self.reports[-1].figures.get(figure, ()))
+
+    def prompt(self, turn: Turn) -> tuple[int, ...]:
+        return self._engine.prompt(turn)
+
+    def values(self, role: str, probes: Sequence[Probe]) -> list[Values]:
+        return self._engine.values(role, probes)
 
     def tokens(self, turn: Turn) -> Tokens:
         tokens = self._engine.tokens(turn)

@@ -11,6 +11,7 @@ from typing import Any
 
 from etude.collect.play import Play
 from etude.collect.runner import Runner
+from etude.collect.scoring import Guided, Reader, best_episodes
 from etude.core.episode import Episode
 from etude.core.errors import RunError
 from etude.core.policy import Sampler
@@ -75,17 +76,28 @@ def evaluate_policy(
     sampler: Sampler | None,
     step: int | None,
     on_progress: Callable[[int, int], None] = lambda finished, total: None,
+    reader: Reader | None = None,
 ) -> tuple[Evaluation, list[Episode]]:
-    """Seeds do not depend on the step, so two evaluations differ only by the weights."""
+    """Seeds do not depend on the step, so two evaluations differ only by the weights.
+
+    With a `reader` for it, the recipe's scorer chooses among episodes or actions.
+    """
     samples = recipe.eval.samples
     held_out = tasks.held_out(recipe.eval.episodes and recipe.eval.episodes // samples)
     repeated = [task for task in held_out for _ in range(samples)]
+    tries, scorer = recipe.eval.best_of, recipe.scorer
     plays = [
-        Play(task, derive(recipe.seed, "eval", task.id, n), n, n % samples) for n, task in enumerate(repeated)
+        Play(task, derive(recipe.seed, "eval", task.id, n, *[again] * bool(again)), n, n % samples)
+        for n, task in enumerate(repeated)
+        for again in range(tries if reader else 1)
     ]
+    if sampler and scorer and reader and recipe.eval.candidates > 1:
+        sampler = Guided(sampler, recipe.eval.candidates, scorer, reader)
     episodes = runner.play(
         plays, sampler, recipe.eval.temperature, lambda done: on_progress(done, len(plays))
     )
+    if scorer and reader and tries > 1:
+        episodes = best_episodes(episodes, tries, scorer, reader)
     counts = outcomes(episodes)
     by_task = [sum(e.success for e in episodes[n : n + samples]) for n in range(0, len(episodes), samples)]
     wins, losses = sum(by_task), [samples - count for count in by_task]
@@ -99,6 +111,8 @@ def evaluate_policy(
         "agent": layer["agent"],
         "judge": layer.get("judge"),
         "temperature": recipe.eval.temperature,
+        "best_of": tries,
+        "candidates": recipe.eval.candidates,
         "seed": recipe.seed,
         "tasks": tasks.fingerprint,
         "libraries": library_versions(),

@@ -23,7 +23,7 @@ def write_export(
     if model.quantization and merge:
         base = base.dequantize(torch.float32)  # The adapter was trained on the rounded weights.
     roles = build_roles(base, model, [Role(ACTOR)], seed=0)
-    load_state(checkpoint, roles)
+    load_state(checkpoint, roles.trained)
     if isinstance(roles, Adapters) and not merge:
         roles.save_adapter(folder)
     else:

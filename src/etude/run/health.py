@@ -5,11 +5,12 @@ from typing import Any
 
 from etude.core.errors import RunError
 from etude.methods import METHODS
-from etude.methods.fitting import Fitting
+from etude.methods.policy_gradient import PolicyGradient
 from etude.run.recipe import Recipe
 
 REPEAT_AFTER_STEPS = 10
 TIED_STEPS_TO_WARN = 3
+BLIND_STEPS_TO_WARN = 8
 MAX_GAP = 0.2
 
 
@@ -17,7 +18,7 @@ class Health:
     def __init__(self, recipe: Recipe, pack_tokens: int) -> None:
         self._recipe = recipe
         self._warned_at: dict[str, int] = {}
-        self._failed_steps = self._tied_steps = 0
+        self._failed_steps = self._tied_steps = self._blind_steps = 0
         self._had_signal = False
         self._pack_tokens = pack_tokens
 
@@ -40,8 +41,13 @@ class Health:
     def _findings(self, metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
         self._tied_steps = self._tied_steps + 1 if metrics["tied_share"] == 1 else 0
         self._had_signal |= metrics["tied_share"] not in (1, None)
-        fits = issubclass(METHODS[metrics["method"]], Fitting)
-        if fits and not metrics["updates"] and (metrics["success"] or 0) < 1:
+        fits = not issubclass(METHODS[metrics["method"]], PolicyGradient)
+        if (
+            fits
+            and not metrics["updates"]
+            and not metrics.get("critic_updates")
+            and (metrics["success"] or 0) < 1
+        ):
             yield "nothing", "This step found nothing to learn from. If this lasts, begin with stages=sft."
         # Late in a run a single tied step is ordinary.
         if not fits and self._tied_steps >= (TIED_STEPS_TO_WARN if self._had_signal else 1):
@@ -53,6 +59,13 @@ class Health:
                 )
             elif not self._had_signal:
                 yield "solved", "No learning signal: every group tied, since every episode already succeeds."
+        self._blind_steps = self._blind_steps + 1 if (metrics.get("explained_variance") or 0) < 0 else 0
+        if self._blind_steps >= BLIND_STEPS_TO_WARN:
+            yield (
+                "critic",
+                "The critic keeps predicting returns worse than a constant would. Try method.critic_steps, "
+                "method.critic=adapter, or an agent that shows it more.",
+            )
         if metrics["failed"]:
             yield (
                 "failed",

@@ -28,6 +28,7 @@ FOLDER_KEYS = (
     ("method", "teacher"),
     ("method", "helper"),
     ("method", "proposer"),
+    ("method", "encoder"),
     ("env", "folder"),
 )
 FILE_KEYS = (("env", "corpus"), ("method", "general"))

@@ -98,9 +98,9 @@ class Loop:
         self._progress.activity("held-out tasks")
         engine = self._trainer.engine
         engine.path.forget()
-        result, episodes = evaluate_policy(
-            self._recipe, self._tasks, self._runner, LocalSampler(engine), self._step, self._progress.episodes
-        )
+        setting = (self._recipe, self._tasks, self._runner, LocalSampler(engine))
+        with engine.critics.apart():
+            result, episodes = evaluate_policy(*setting, self._step, self._progress.episodes, engine)
         if not self._step:
             result.require_scored()
             if all(turn.choices for episode in episodes for turn in episode.turns):

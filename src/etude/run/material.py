@@ -43,7 +43,8 @@ class Material:
 
     def with_default_steps(self, recipe: Recipe) -> Recipe:
         """The usual number of steps would go through a small file many times, or a large one not once."""
-        if "steps" in recipe.model_fields_set or not (lessons := self.by_stage[-1]):
+        lessons = self.by_stage[-1]
+        if "steps" in recipe.model_fields_set or not lessons or recipe.method.source == "both":
             return recipe
         share = getattr(recipe.method, "agent_share", 1.0)
         per_step = max(getattr(recipe.method, "tasks_per_step", 1) * share, 1)

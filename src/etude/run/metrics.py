@@ -55,8 +55,10 @@ def sampling_figures(episodes: Sequence[Episode], demonstrated: Sequence[Tokens]
 
 
 def update_figures(reports: Sequence[Report]) -> dict[str, Any]:
-    done = [report for report in reports if not report.skipped]
-    names = dict.fromkeys(["kl", "gap", *(name for report in done for name in report.figures)])
+    every = [report for report in reports if not report.skipped]
+    done, fits = [r for r in every if not r.of_critic], [r for r in every if r.of_critic]
+    of_critics = {"critic_updates": len(fits), "critic_loss": mean(report.loss for report in fits)}
+    names = dict.fromkeys(["kl", "gap", *(name for report in every for name in report.figures)])
     return {
         "updates": len(done),
         "updates_empty": sum(report.skipped == "empty" for report in reports),
@@ -64,5 +66,6 @@ def update_figures(reports: Sequence[Report]) -> dict[str, Any]:
         "turns_trained": sum(report.turns for report in done),
         "loss": mean(report.loss for report in done),
         "grad_norm": mean(report.grad_norm or 0.0 for report in done),
-        **{name: mean(value for report in done for value in report.figures.get(name, ())) for name in names},
+        **{name: mean(value for report in every for value in report.figures.get(name, ())) for name in names},
+        **(of_critics if fits else {}),
     }

@@ -1,44 +1,49 @@
 """A recipe with every setting checked, before any model loads and without importing torch."""
 
-import inspect
-import json
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
 
-from etude.agents.settings import AGENTS, AgentSettings
+from etude.agents.settings import AgentSettings
 from etude.backends.endpoint import is_endpoint
 from etude.collect.judge import JudgeSettings
-from etude.core.env import Env
+from etude.collect.scoring import Scorer
 from etude.core.errors import UsageError, suggest
-from etude.core.loading import load
+from etude.core.policy import REFERENCE
 from etude.core.settings import Settings, literal
+from etude.core.update import Role
 from etude.data.lessons import DataSettings
-from etude.data.records import read_text
 from etude.data.tasks import Tasks, as_records, load_tasks
 from etude.engine.settings import HardwareSettings, ModelSettings
-from etude.envs.settings import ENVS, EnvSettings
+from etude.envs.settings import EnvSettings
 from etude.methods import METHODS, Method
 from etude.methods.base import check_pairing
 from etude.run import layers
 from etude.run.layers import Layer
+from etude.run.sections import DEFAULT_NAMES, NO_ENV, parse_agent, parse_env, parse_method, parse_model
+from etude.run.switching import laid_over, with_implied
 
-DEFAULT_NAMES = {"agent": "history", "method": "gigpo"}
 # The usual cap suits a small model on a CPU, and would cut a large one off.
 ENDPOINT_MAX_TOKENS = 2048
 STAGE_STEPS = 10
-NO_ENV = "none"
 
 
 class EvalSettings(Settings):
     every: NonNegativeInt = 0
     episodes: PositiveInt | None = None
     samples: PositiveInt = 1
+    best_of: PositiveInt = 1
+    candidates: PositiveInt = 1
     temperature: NonNegativeFloat = 1.0
     tasks: str | list[Any] | None = None
+
+    @property
+    def chooses(self) -> bool:
+        return self.best_of > 1 or self.candidates > 1
 
     @model_validator(mode="after")
     def _whole_tasks(self) -> Self:
@@ -87,6 +92,18 @@ class Recipe(Settings):
         """A run on data needs none, and then has nothing to be evaluated on."""
         return self.env.name != NO_ENV
 
+    @property
+    def scorer(self) -> Scorer | None:
+        """That of the last stage that trains one."""
+        return next((s.method.scorer for s in reversed(self.all_stages) if s.method.scorer), None)
+
+    def roles(self) -> list[Role]:
+        """With stages, the reference takes the actor's weights as each begins, so it has some to be saved."""
+        roles = {role.name: role for stage in self.all_stages for role in stage.method.roles()}
+        if self.stages and REFERENCE in roles:
+            roles[REFERENCE] = replace(roles[REFERENCE], trained=True)
+        return list(roles.values())
+
     def tasks(self) -> Tasks:
         return load_tasks(self.env.tasks, self.eval.tasks)
 
@@ -113,7 +130,7 @@ class Recipe(Settings):
 def resolve(base: Layer, overrides: Layer) -> Recipe:
     """Defaults, then `base`, then `overrides`."""
     overrides = layers.anchored(overrides, Path.cwd())
-    values = layers.merge(_carried_over(base, overrides), overrides)
+    values = laid_over(base, overrides)
     for key in values:
         if key not in Recipe.model_fields:
             raise UsageError(f"Unknown setting {key!r}. {_suggest_anywhere(key)}")
@@ -126,16 +143,17 @@ def resolve(base: Layer, overrides: Layer) -> Recipe:
     if data := layers.get(values, "data", "name"):
         values = layers.merge({"method": "sft", "env": NO_ENV}, values)
     values["stages"] = _stages(values.get("stages", []))
+    values = with_implied(values)
     parsers: dict[str, Callable[[dict[str, Any]], Settings]] = {
-        "method": _method,
-        "model": _model,
+        "method": parse_method,
+        "model": parse_model,
         "data": lambda given: DataSettings.parse(given, "data"),
         "judge": lambda given: JudgeSettings.parse(given, "judge"),
         "eval": lambda given: EvalSettings.parse(given, "eval"),
         "checkpoint": lambda given: CheckpointSettings.parse(given, "checkpoint"),
         "hardware": lambda given: HardwareSettings.parse(given, "hardware"),
-        "env": _env,
-        "agent": _agent,
+        "env": parse_env,
+        "agent": parse_agent,
     }
     for section, parse in parsers.items():
         given = values.get(section, {})
@@ -148,7 +166,20 @@ def resolve(base: Layer, overrides: Layer) -> Recipe:
     check_pairing(
         [stage.method for stage in recipe.all_stages], recipe.has_env, bool(data), bool(recipe.judge.name)
     )
+    _check_scorer(recipe)
     return recipe
+
+
+def _check_scorer(recipe: Recipe) -> None:
+    if recipe.eval.chooses and not recipe.scorer:
+        raise UsageError(
+            "eval.best_of and eval.candidates need a run that trains a scorer, such as method=reward_model. "
+            "A critic that sees hidden information cannot serve."
+        )
+    if recipe.eval.candidates > 1 and recipe.scorer and recipe.scorer.reads == "transcript":
+        raise UsageError(
+            "An outcome model scores whole episodes. Use eval.best_of in place of eval.candidates."
+        )
 
 
 def _stages(given: Any) -> tuple[Stage, ...]:
@@ -158,96 +189,9 @@ def _stages(given: Any) -> tuple[Stage, ...]:
         fields = {"name": each} if isinstance(each, str) else each
         if not isinstance(fields, Mapping) or "name" not in fields:
             raise UsageError("A stage is a method's name or a table: stages='[{name=\"sft\", steps=5}]'.")
-        method = _method({key: value for key, value in fields.items() if key != "steps"})
+        method = parse_method({key: value for key, value in fields.items() if key != "steps"})
         stages.append(Stage.parse({"steps": fields.get("steps", STAGE_STEPS), "method": method}, "stages"))
     return tuple(stages)
-
-
-def same_component(a: Any, b: Any) -> bool:
-    """Equal names, wherever the files now lie."""
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(same_component, a, b))
-    return Path(str(a).rpartition(":")[2]).name == Path(str(b).rpartition(":")[2]).name
-
-
-def _carried_over(base: Layer, overrides: Layer) -> Layer:
-    """When another component is picked, keep only the settings of the old one that mean something to it."""
-    base = dict(base)
-    for section in ("env", "agent", "method"):
-        old = layers.get(base, section, "name") or DEFAULT_NAMES.get(section)
-        new = layers.get(overrides, section, "name")
-        if section not in base or old is None or new is None or same_component(old, new):
-            continue
-        if section == "env":
-            known = set(EnvSettings.model_fields)
-        elif section == "agent":
-            known = {*AgentSettings.model_fields, *inspect.signature(_agent_function(new)).parameters}
-        else:
-            # A value that is the old method's default belongs to that method, not to the user.
-            defaults = _method_class(old).model_fields
-            changed = {k for k, v in base[section].items() if k not in defaults or defaults[k].default != v}
-            known = changed & _method_class(new).model_fields.keys()
-        base[section] = {key: value for key, value in base[section].items() if key in known}
-    return base
-
-
-def _method_class(name: Any) -> type[Method]:
-    spelt = str(name).lower().replace("-", "_")
-    if spelt not in METHODS:
-        raise UsageError(f"Unknown method {name!r}. {suggest(spelt, METHODS)}")
-    return METHODS[spelt]
-
-
-def _method(values: dict[str, Any]) -> Method:
-    method = _method_class(values["name"]).parse(values, "method")
-    for key in ("credit", "loss"):
-        if (reference := values.get(key)) and not callable(load(reference, f"method.{key}")):
-            raise UsageError(f"method.{key} must name a function.")
-    return method
-
-
-def _model(values: dict[str, Any]) -> ModelSettings:
-    """An adapter's folder may stand for the model, since it names its base."""
-    model = ModelSettings.parse(values, "model")
-    if Path(model.name, "run.json").is_file():
-        raise UsageError(f"{model.name} is a run. Name its adapter folder, or an export of it.")
-    named = "name" in values
-    if Path(model.name, "adapter_config.json").is_file() and not Path(model.name, "config.json").is_file():
-        model, named = model.model_copy(update={"adapter": model.name}), False
-    if model.adapter and Path(model.adapter).is_dir():
-        file = Path(model.adapter, "adapter_config.json")
-        try:
-            base = json.loads(read_text(file)).get("base_model_name_or_path")
-        except (ValueError, AttributeError) as error:
-            raise UsageError(f"{file} is not an adapter's configuration: {error}") from None
-        if base and not named:
-            model = model.model_copy(update={"name": base})
-    return model
-
-
-def _env(values: dict[str, Any]) -> EnvSettings:
-    if "name" not in values:
-        raise UsageError(f"No environment is named. Set env to one of {', '.join(ENVS)}, or to file.py:Name.")
-    if values["name"] == NO_ENV:
-        return EnvSettings.around(Env, values, "env")
-    if (spelt := str(values["name"]).replace("-", "_")) in ENVS:
-        values = {**values, "name": spelt}
-    target = load(str(values["name"]), "env", ENVS)
-    if not callable(target) or (isinstance(target, type) and not hasattr(target, "step")):
-        raise UsageError(f"The env {values['name']} must be a class with reset and step methods.")
-    return EnvSettings.around(target, values, "env")
-
-
-def _agent_function(name: Any) -> Callable[..., Any]:
-    target = load(str(name), "agent", AGENTS)
-    is_async = inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__)
-    if not is_async or len(inspect.signature(target).parameters) < 2:
-        raise UsageError(f"The agent {name} must be an async function of (env, policy).")
-    return target
-
-
-def _agent(values: dict[str, Any]) -> AgentSettings:
-    return AgentSettings.around(_agent_function(values["name"]), values, "agent", skip=2)
 
 
 def _suggest_anywhere(key: str) -> str:

@@ -6,7 +6,8 @@ from etude.core.errors import UsageError
 from etude.run import layers, sources
 from etude.run.folder import RunFolder
 from etude.run.layers import Layer
-from etude.run.recipe import Recipe, resolve, same_component
+from etude.run.recipe import Recipe, resolve
+from etude.run.switching import same_component
 
 _MAY_CHANGE = (
     "steps",

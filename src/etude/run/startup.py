@@ -12,7 +12,7 @@ from etude.collect.runner import Runner
 from etude.core.constraint import constraint_of
 from etude.core.errors import RunError, UsageError
 from etude.core.extras import need
-from etude.core.policy import Sampler
+from etude.core.policy import ACTOR, Sampler
 from etude.core.task import Task
 from etude.data.tasks import ListedTasks, Tasks
 from etude.engine.lark import check_constraint
@@ -56,7 +56,7 @@ def started(recipe: Recipe, tasks: Tasks, progress: Progress) -> Iterator[Runner
 
 @contextmanager
 def sampler_of(
-    model: ModelSettings, hardware: HardwareSettings, progress: Progress, checkpoint: Path | None = None
+    model: ModelSettings, hardware: HardwareSettings, progress: Progress
 ) -> Iterator[Sampler | None]:
     """None stands for the environment's expert."""
     if model.name == EXPERT:
@@ -67,13 +67,26 @@ def sampler_of(
     else:
         from etude.engine.engine import Engine
         from etude.engine.sampler import LocalSampler
-        from etude.engine.state import load_state
 
         engine = Engine(model, hardware)
         report_fallback(engine, progress)
-        if checkpoint:
-            load_state(checkpoint, engine.roles)
         yield LocalSampler(engine)
+
+
+def from_checkpoint(recipe: Recipe, checkpoint: Path, progress: Progress) -> tuple[Sampler, "Engine"]:
+    """The actor, and the scorer too if the evaluation asks for it."""
+    from etude.engine.engine import Engine
+    from etude.engine.sampler import LocalSampler
+    from etude.engine.state import load_state
+
+    roles, needed = {role.name: role for role in recipe.roles()}, [ACTOR]
+    if recipe.scorer and recipe.eval.chooses:
+        head = roles[recipe.scorer.role].head
+        needed += [recipe.scorer.role, *([head.on] if head and head.on else [])]
+    engine = Engine(recipe.model, recipe.hardware, [roles[name] for name in needed])
+    report_fallback(engine, progress)
+    load_state(checkpoint, engine.weights)
+    return LocalSampler(engine), engine
 
 
 def _require_expert(recipe: Recipe) -> None:

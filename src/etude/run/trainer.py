@@ -13,13 +13,12 @@ from etude.collect.runner import Runner
 from etude.core.episode import Episode
 from etude.core.policy import ACTOR, REFERENCE, Sampler
 from etude.core.seeds import derive
-from etude.core.update import Role
 from etude.data.episodes import read_episode_file, write_episodes
 from etude.data.tasks import Passes, Tasks
 from etude.engine.engine import Engine
 from etude.engine.learner import Learner
 from etude.engine.path import Journal
-from etude.engine.state import load_state, save_state
+from etude.engine.state import load_state, load_store, save_state, save_store
 from etude.run import files
 from etude.run.context import Means, Position, StepContext
 from etude.run.material import Material
@@ -42,7 +41,9 @@ class Trainer:
     ) -> None:
         self._recipe, self._tasks, self._runner = recipe, tasks, runner
         self._material, self._helpers = material, {} if helpers is None else helpers
-        self.engine = Engine(recipe.model, recipe.hardware, self._roles(), derive(recipe.seed, "weights"))
+        self.engine = Engine(
+            recipe.model, recipe.hardware, self._recipe.roles(), derive(recipe.seed, "weights")
+        )
         self.position = Position()
         self._kept: list[Episode] = []
         self._journal: Journal = []
@@ -56,7 +57,7 @@ class Trainer:
         if first and self.position.step:
             self._enter(stage)
             self.position, self._kept = replace(self.position, records_drawn=(0, 0), method={}), []
-        if first and REFERENCE in self.engine.roles.trained:
+        if first and REFERENCE in self.engine.weights:
             self.engine.copy(ACTOR, REFERENCE)
         # Rounding depends on what is cached, so a step starts from what a checkpoint can bring back.
         with self.engine.roles.use(ACTOR) as model:
@@ -69,7 +70,9 @@ class Trainer:
         """Finish the step and return its metrics."""
         context = self._context
         collected, sampled = time.perf_counter(), context.sampling
-        figures = update_figures([self.learner.update(u) for u in self._method.updates(episodes, context)])
+        for update in self._method.updates(episodes, context):
+            context.reports.append(self.learner.update(update))
+        figures = update_figures(context.reports)
         if figures["gap"] is None:
             figures["gap"] = context.measure_gap()
         self.position = context.position_after(figures["gap"])
@@ -96,7 +99,8 @@ class Trainer:
         }
 
     def save(self, folder: Path) -> None:
-        save_state(folder, self.engine.roles, self.learner.optimizers)
+        save_state(folder, self.engine.weights, self.learner.optimizers)
+        save_store(folder, self.engine.critics.store)
         (folder / "state.json").write_text(json.dumps(asdict(self.position), indent=2))
         if self._kept:
             write_episodes(folder / "buffer.parquet", self._kept, self.position.step)
@@ -105,16 +109,12 @@ class Trainer:
     def load(self, folder: Path) -> None:
         self.position = Position(**files.read_json(folder / "state.json"))
         self._enter(self._stage_of(self.position.step + 1)[0])
-        load_state(folder, self.engine.roles, self.learner.optimizers)
+        load_state(folder, self.engine.weights, self.learner.optimizers)
+        load_store(folder, self.engine.critics.store, self.engine.hardware.device)
         self.engine.versions.clear()
         self.engine.versions.update(self.position.versions)
         self._journal = _read_journal(folder / "cache.json")
         self._kept = read_episode_file(buffer) if (buffer := folder / "buffer.parquet").exists() else []
-
-    def _roles(self) -> list[Role]:
-        """With stages, the reference takes the actor's weights as each begins, so it has some to be saved."""
-        roles = {role.name: role for stage in self._recipe.all_stages for role in stage.method.roles()}
-        return [replace(role, trained=True) if self._recipe.stages else role for role in roles.values()]
 
     def _stage_of(self, step: int) -> tuple[int, bool]:
         """The stage's number, and whether `step` is its first."""
@@ -127,7 +127,7 @@ class Trainer:
     def _enter(self, stage: int) -> None:
         """Each stage has a new optimiser."""
         self._method = self._recipe.all_stages[stage].method
-        roles = {role.name: role for role in (*self._roles(), *self._method.roles())}
+        roles = {role.name: role for role in (*self._recipe.roles(), *self._method.roles())}
         self.learner = Learner(self.engine, list(roles.values()), LEARNING_RATES[self._recipe.model.train])
         sources = (
             [self._material.by_stage[stage], self._material.general[stage]] if self._material else [[], []]

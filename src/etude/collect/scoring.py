@@ -1,0 +1,101 @@
+"""A trained critic as a judge at inference: of whole episodes, or of candidates for one action."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Literal, Protocol
+
+from etude.collect.consulting import question
+from etude.collect.judge import transcript
+from etude.core.episode import Episode, Turn
+from etude.core.errors import EtudeError
+from etude.core.policy import Answer, Reply, Request, Sampler, Tokens, answer_all
+from etude.core.seeds import derive
+from etude.core.value import Probe, Values
+
+_OUTCOME = "Did the agent complete its task?"
+
+
+class Reader(Protocol):
+    def tokens(self, turn: Turn) -> Tokens:
+        """As they were sampled, or as they would have been."""
+
+    def prompt(self, turn: Turn) -> tuple[int, ...]:
+        """The ids of its messages."""
+
+    def values(self, role: str, probes: Sequence[Probe]) -> list[Values]:
+        """What the critic `role` now gives each probe."""
+
+
+def least(reader: Reader, role: str, probes: Sequence[Probe]) -> list[float]:
+    """The lowest twin, for probes with one place each."""
+    return [min(twins) for (twins,) in reader.values(role, probes)]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """It reads each `action` in its context, each reply as a `solution` to the opening prompt alone, or the
+    environment's `transcript` of an episode.
+    """
+
+    role: str
+    reads: Literal["action", "solution", "transcript"] = "action"
+
+    def probe(self, turn: Turn, reader: Reader) -> Probe:
+        probe = Probe.of_turn("q", reader.tokens(turn))
+        if self.reads == "solution":
+            opening = tuple(takewhile(lambda message: message["role"] != "assistant", turn.messages))
+            return replace(probe, prompt_ids=reader.prompt(replace(turn, messages=opening or turn.messages)))
+        return probe
+
+    def probes(self, episode: Episode, reader: Reader) -> list[Probe]:
+        if self.reads == "transcript":
+            asked = Turn(messages=question(_OUTCOME, transcript(episode)), reply=Reply(""))
+            return [Probe("v", reader.prompt(asked))]
+        turns = episode.turns[-1:] if self.reads == "solution" else episode.turns
+        return [self.probe(turn, reader) for turn in turns]
+
+    def of_actions(self, turns: Sequence[Turn], reader: Reader) -> list[float]:
+        return least(reader, self.role, [self.probe(turn, reader) for turn in turns])
+
+    def of_episodes(self, episodes: Sequence[Episode], reader: Reader) -> list[float]:
+        """A mean, so that a shift of all scores changes no ranking. Each episode must have a turn."""
+        probes = [self.probes(episode, reader) for episode in episodes]
+        scores = iter(least(reader, self.role, [probe for own in probes for probe in own]))
+        return [statistics.fmean(next(scores) for _ in own) for own in probes]
+
+
+def best_episodes(episodes: Sequence[Episode], n: int, scorer: Scorer, reader: Reader) -> list[Episode]:
+    """Of each `n` in a row, the one that scores highest. One that failed is taken only if all did."""
+    fit = [number for number, episode in enumerate(episodes) if episode.turns and not episode.failed]
+    scores = dict(zip(fit, scorer.of_episodes([episodes[number] for number in fit], reader), strict=True))
+    rows = (range(start, start + n) for start in range(0, len(episodes), n))
+    return [episodes[max(row, key=lambda number: scores.get(number, float("-inf")))] for row in rows]
+
+
+class Guided:
+    """Draws `k` replies to each call, and answers with the one that scores highest."""
+
+    busy = False
+    lockstep = True
+
+    def __init__(self, sampler: Sampler, k: int, scorer: Scorer, reader: Reader) -> None:
+        self._sampler, self._k, self._scorer, self._reader = sampler, k, scorer, reader
+
+    def advance(self, requests: Sequence[Request]) -> list[Answer]:
+        drawn = [
+            (request, replace(request, seed=derive(request.seed, "candidate", n) if n else request.seed))
+            for request in requests
+            for n in range(self._k)
+        ]
+        replies = answer_all(self._sampler, [candidate for _, candidate in drawn])
+        answers: list[Answer] = [(request, reply) for (request, _), reply in zip(drawn, replies, strict=True)]
+        turns = {
+            n: Turn(messages=asked.messages, reply=reply, choices=asked.choices, constraint=asked.constraint)
+            for n, (asked, reply) in enumerate(answers)
+            if not isinstance(reply, EtudeError)
+        }
+        scores = dict(zip(turns, self._scorer.of_actions(list(turns.values()), self._reader), strict=True))
+        rows = (range(start, start + self._k) for start in range(0, len(answers), self._k))
+        return [answers[max(row, key=lambda n: scores.get(n, float("-inf")))] for row in rows]

@@ -1,0 +1,95 @@
+"""What a critic is asked, and what it is taught. A reward model is a critic too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol, Self
+
+from etude.core.policy import Tokens
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Kind = Literal["v", "q"]
+# For each place that a probe is read at, the value of each twin.
+Values = list[list[float]]
+
+
+@dataclass(frozen=True)
+class Head:
+    """Small networks that turn a model's hidden states into numbers: `twins` of each kind.
+
+    They read the role's own adapter, unless they are `on` another role, which gets no gradient from them,
+    or on an `encoder`, which is a separate model and is trained with them.
+    """
+
+    kinds: tuple[Kind, ...] = ("v",)
+    twins: int = 1
+    on: str | None = None
+    encoder: str | None = None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A critic reads the prompt, and then for each entry of `at` that many tokens of the reply."""
+
+    kind: Kind
+    prompt_ids: tuple[int, ...]
+    reply_ids: tuple[int, ...] = ()
+    at: tuple[int, ...] = (0,)
+
+    @classmethod
+    def of_turn(cls, kind: Kind, tokens: Tokens) -> Self:
+        """V is read before the reply, since it would otherwise know the action, and Q after it."""
+        reply = tokens.reply_ids if kind == "q" else ()
+        return cls(kind, tokens.prompt_ids, reply, (len(reply),))
+
+    @classmethod
+    def of_decisions(cls, kind: Kind, tokens: Tokens) -> Self:
+        """V before each decision, or Q after each. There must be one."""
+        at = tuple(place + (kind == "q") for place in tokens.decisions)
+        return cls(kind, tokens.prompt_ids, tokens.reply_ids[: at[-1]], at)
+
+
+@dataclass(frozen=True)
+class Target:
+    """`values` and `old` have a row for each place of the probe, with one number or one for each twin.
+
+    As with an `Example`, `weight` holds the whole update's denominator.
+    """
+
+    probe: Probe
+    values: Sequence[Sequence[float]]
+    weight: float = 1.0
+    unit: int = 0
+    old: Sequence[Sequence[float]] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValueBatch:
+    """A row for each place. `value`, `target` and `old` have a column for each twin, and `weight` has one."""
+
+    value: Tensor
+    target: Tensor
+    old: Tensor
+    weight: Tensor
+    is_q: Tensor
+    unit: Tensor
+
+
+class ValueLoss(Protocol):
+    @property
+    def by_unit(self) -> bool:
+        """Whether it must see all the targets of a unit at once."""
+
+    def __call__(self, batch: ValueBatch) -> tuple[Tensor, dict[str, Tensor]]: ...
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One optimiser step for a critic."""
+
+    role: str
+    targets: Sequence[Target]
+    loss: ValueLoss

@@ -1,0 +1,56 @@
+"""A separate text encoder as a critic's body, as in ArCHer's paper."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from transformers import AutoModel, AutoTokenizer
+
+from etude.core.errors import UsageError
+from etude.core.value import Probe
+from etude.engine.chat import Chat
+from etude.engine.hardware import Hardware
+from etude.engine.loading import no_progress_bars
+
+MAX_TOKENS = 512
+PACK_PROBES = 16
+
+
+class Encoder:
+    """It embeds a prompt and a reply apart, each as the mean of its states. Long texts lose their start."""
+
+    def __init__(self, name: str, chat: Chat, hardware: Hardware) -> None:
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left")
+            with no_progress_bars():
+                self.model = AutoModel.from_pretrained(name, dtype=torch.float32).to(hardware.device).eval()
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise UsageError(f"Could not load the critic's encoder {name!r}: {reason}") from error
+        self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
+        self._chat, self._hardware = chat, hardware
+        self._limit = min(MAX_TOKENS, getattr(self.model.config, "max_position_embeddings", MAX_TOKENS))
+        self.state_size: int = self.model.config.hidden_size
+
+    def packs(self, probes: Sequence[Probe]) -> list[list[int]]:
+        order = sorted(range(len(probes)), key=lambda n: (len(probes[n].prompt_ids), probes[n].prompt_ids))
+        return [order[start : start + PACK_PROBES] for start in range(0, len(order), PACK_PROBES)]
+
+    def features(self, probes: Sequence[Probe]) -> Iterator[tuple[list[int], Tensor]]:
+        for members in self.packs(probes):
+            places = [(probes[n], at) for n in members for at in probes[n].at]
+            prompts = self._embed([probe.prompt_ids for probe, _ in places])
+            yield members, torch.cat([prompts, self._embed([p.reply_ids[:at] for p, at in places])], dim=1)
+
+    def _embed(self, sequences: Sequence[tuple[int, ...]]) -> Tensor:
+        rows = {ids: n for n, ids in enumerate(dict.fromkeys(sequences))}
+        # Some tokenizers give an empty text no tokens at all.
+        texts = [self._chat.decode(ids) or "." for ids in rows]
+        batch = self._tokenizer(
+            texts, padding=True, truncation=True, max_length=self._limit, return_tensors="pt"
+        ).to(self._hardware.device)
+        with self._hardware.autocast():
+            states = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask)
+        mask = batch.attention_mask[..., None]
+        means = (states.last_hidden_state.float() * mask).sum(1) / mask.sum(1)
+        return means.index_select(0, torch.tensor([rows[ids] for ids in sequences], device=means.device))

@@ -1,0 +1,80 @@
+"""How the choice of a component changes the settings around it."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from etude.agents.settings import AgentSettings
+from etude.core.errors import UsageError
+from etude.envs.settings import EnvSettings
+from etude.run import layers
+from etude.run.layers import Layer
+from etude.run.sections import (
+    DEFAULT_NAMES,
+    agent_function,
+    method_class,
+)
+
+
+def with_implied(values: Layer) -> Layer:
+    last = layers.get(values, "method", "name") or DEFAULT_NAMES["method"]
+    required = [
+        (name, key, value)
+        for name in (*(stage.method.name for stage in values["stages"]), last)
+        for key, value in method_class(name).implies.items()
+        if not key.startswith("eval.")
+    ]
+    values = layers.merge({**method_class(last).implies, **{key: v for _, key, v in required}}, values)
+    for name, key, value in required:
+        if (given := layers.get(values, *key.split("."))) != value:
+            raise UsageError(f"{name} needs {key.removesuffix('.name')}={value}, but it is {given}.")
+    return values
+
+
+def same_component(a: Any, b: Any) -> bool:
+    """Equal names, wherever the files now lie."""
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(same_component, a, b))
+    return Path(str(a).rpartition(":")[2]).name == Path(str(b).rpartition(":")[2]).name
+
+
+def laid_over(base: Layer, overrides: Layer) -> Layer:
+    """Another method takes away what the old one implied, and brings what it implies itself."""
+    old = layers.get(base, "method", "name") or DEFAULT_NAMES["method"]
+    new = layers.get(overrides, "method", "name") or old
+    if not same_component(old, new):
+        for key, value in method_class(old).implies.items():
+            base = _without(base, key, value)
+        for key, value in method_class(new).implies.items():
+            if not key.startswith("eval.") or layers.get(base, *key.split(".")) == 1:
+                overrides = layers.merge({key: value}, overrides)
+    return layers.merge(_kept(base, overrides), overrides)
+
+
+def _kept(base: Layer, overrides: Layer) -> Layer:
+    """When another component is picked, keep only the settings of the old one that mean something to it."""
+    base = dict(base)
+    for section in ("env", "agent", "method"):
+        old = layers.get(base, section, "name") or DEFAULT_NAMES.get(section)
+        new = layers.get(overrides, section, "name")
+        if section not in base or old is None or new is None or same_component(old, new):
+            continue
+        if section == "env":
+            known = set(EnvSettings.model_fields)
+        elif section == "agent":
+            known = {*AgentSettings.model_fields, *inspect.signature(agent_function(new)).parameters}
+        else:
+            # A value that is the old method's default belongs to that method, not to the user.
+            defaults = method_class(old).model_fields
+            changed = {k for k, v in base[section].items() if k not in defaults or defaults[k].default != v}
+            known = changed & method_class(new).model_fields.keys()
+        base[section] = {key: value for key, value in base[section].items() if key in known}
+    return base
+
+
+def _without(layer: Layer, dotted: str, value: Any) -> Layer:
+    """Less that setting, if it has that value. A component takes its own settings with it."""
+    section, key = dotted.split(".")
+    if layers.get(layer, section, key) != value:
+        return layer
+    return {**layer, section: {k: v for k, v in layer[section].items() if key not in (k, "name")}}
