@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import POLICY_GRADIENTS, FakeContext, advantages, episode, golden, recipe, updates
+from helpers import WITHOUT_CRITIC, FakeContext, advantages, episode, golden, recipe, updates
 
 import etude
 from etude.core.policy import Tokens
@@ -152,7 +152,7 @@ def test_a_failed_episode_enters_no_baseline_and_a_lone_survivor_is_counted():
     assert context.figures["lone_episodes"] == 1
 
 
-@pytest.mark.parametrize("method", sorted(set(POLICY_GRADIENTS) - {"reinforce"}))
+@pytest.mark.parametrize("method", sorted(set(WITHOUT_CRITIC) - {"reinforce"}))
 def test_group_methods_refuse_groups_of_one_and_give_ties_exact_zeros(method):
     if method != "rlft":  # whose baseline is the whole batch
         with pytest.raises(etude.UsageError, match="group_size"):
@@ -271,7 +271,7 @@ def test_the_entropy_bonus_lowers_the_loss():
     assert evaluate(update.loss, update.examples, [-0.5, -0.5], entropy=-4.0)[0] == near(-0.1 * 2)
 
 
-@pytest.mark.parametrize("method", POLICY_GRADIENTS)
+@pytest.mark.parametrize("method", WITHOUT_CRITIC)
 def test_only_groups_that_fail_alike_explore(method):
     def pushes(episodes):
         paying_answers = {"search_steps": 0} if method == "r1_searcher" else {}

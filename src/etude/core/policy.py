@@ -17,7 +17,7 @@ TokenSet = tuple[int, ...] | bytes
 ACTOR = "actor"
 REFERENCE = "reference"
 # The model as the run began, whatever the stage.
-BASE = "base"
+BASE = "frozen"
 
 
 class Option(NamedTuple):
