@@ -28,7 +28,7 @@ TARGET, ENOUGH = 0.9, 0.95
 TUNING_SEED, SEEDS = 100, (0, 1, 2)
 EPISODES_PER_STEP, RATES = (8, 16, 64), (2e-4, 5e-4)
 TRAINING_WINDOW = 64
-MAX_EPISODES = 2048
+MAX_EPISODES, MAX_SECONDS = 2048, 240
 # An evaluation follows each time that the episodes have grown by this factor.
 GROWTH = 1.2
 
@@ -47,15 +47,17 @@ def run(method: str, size: int, rate: float, seed: int) -> Row:
         trainer = Trainer(recipe, tasks, runner)
         # A second model evaluates, so that held-out tasks leave nothing in the first one's cache.
         judge = Engine(recipe.model, recipe.hardware)
-        while len(wins) < MAX_EPISODES and curve[-1][2] < (TARGET if seed == TUNING_SEED else ENOUGH):
+        over = False
+        while not over and curve[-1][2] < (TARGET if seed == TUNING_SEED else ENOUGH):
             started = time.process_time()
             metrics = trainer.learn(episodes := trainer.collect())
             seconds += time.process_time() - started
             wins += [episode.success for episode in episodes]
             variance.append(metrics.get("explained_variance"))
+            over = len(wins) >= MAX_EPISODES or seconds >= MAX_SECONDS
             if seed == TUNING_SEED:
                 curve.append((len(wins), seconds, sum(wins[-TRAINING_WINDOW:]) / TRAINING_WINDOW))
-            elif len(wins) >= min(max(GROWTH * curve[-1][0], 32), MAX_EPISODES):
+            elif over or len(wins) >= max(GROWTH * curve[-1][0], 32):
                 for name, weight in judge.weights["actor"].items():
                     weight.data.copy_(trainer.engine.weights["actor"][name])
                 judge.versions["actor"] += 1

@@ -96,6 +96,7 @@ def settings_for(method, env):
                 "steca": {**helped, "method.rollouts": 2},
                 "rlhf": {**helped, "method.reward_steps": 1},
                 "reward_model": helped,
+                "sweet_rl": {} if env is Cue else {"method.judge_steps": 2},
                 "swirl": helped,
                 "pag": {"agent.critique_tokens": 0 if env is Cue else 2},
                 "webrl": {} if env is Cue else {"method.proposer": url},

@@ -41,7 +41,7 @@ OWN = {
     "mucode": {"env.name": Retry},
     "reward_model": {"eval.best_of": 16},
     "outcome_model": {"eval.best_of": 16},
-    "step_model": {"eval.candidates": 8},
+    "step_model": {"eval.candidates": 16},
     "ipr": {"method.temperature": 1.0},
     "paprika": {"method.learning_rate": 0.001},
 }

@@ -138,8 +138,8 @@ def sweet(secret, replies=("a", "b")):
 
     context.logprobs = logprobs
     episodes = [played(("s", said, r), data={"answer": secret}) for said, r in (("xx", 1.0), ("y", 0.0))]
-    method = method_of("sweet_rl", minibatches=1)
-    return (*offline(context, episodes).run(method, []), method, context)
+    method = method_of("sweet_rl", minibatches=1, judge_steps=1)
+    return (*offline(context, episodes).run(method, []), *context.run(method, []), method, context)
 
 
 def test_sweet_rls_judge_sees_the_secret_and_its_actor_does_not():

@@ -28,16 +28,16 @@ class Cue(etude.Env):
 
 
 class Retry(etude.Env):
-    """Name the cue's successor among five letters, in two tries that each stand alone. Chance is 36%."""
+    """Name the cue's successor among eight letters, in two tries that each stand alone. Chance is 23%."""
 
     def reset(self, task):
         self.cue, self.tries = random.Random(task.seed).randrange(4), 0
-        return etude.Observation("vwxy"[self.cue], choices=list("vwxyz"))
+        return etude.Observation("vwxy"[self.cue], choices=list("stuvwxyz"))
 
     def step(self, action):
         self.tries += 1
         won = action == "wxyz"[self.cue]
-        return etude.Step(etude.Observation("no", list("vwxyz")), won, won or self.tries == 2, won)
+        return etude.Step(etude.Observation("no", list("stuvwxyz")), won, won or self.tries == 2, won)
 
 
 class Dice(etude.Env):

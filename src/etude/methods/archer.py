@@ -52,8 +52,7 @@ class Archer(TemporalDifference):
         states = list(dict.fromkeys(each for batch in batches for each in batch))
         fresh = {each: Probe.of_turn("q", seen) for each, _, seen in self._act(states, -1, context)}
         yield from self.back_up(batches, fresh, Squared(), context)
-        context.state["steps"] = context.state.get("steps", 0) + 1
-        if context.state["steps"] > self.warmup:
+        if context.steps_done >= self.warmup:
             for n, batch in enumerate(self.batches(pool, self.actor_steps, self.actor_batch, ACTOR, context)):
                 yield from self._improve(self._act(batch, n, context), episodes, context)
 
@@ -145,7 +144,7 @@ class DigiQ(Logged, TemporalDifference):
 
     def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update | Fit]:
         pool = self.transitions([e for group in self.drawn(episodes, context) for e in group], context)
-        if self._tunes_features and not context.state.get("targets_begun"):
+        if self._tunes_features and not context.steps_done:
             for batch in self.batches(pool, self.feature_steps, self.actor_batch, FEATURES, context):
                 targets = [Target(each.action, [[_changed(each)]], 1 / len(batch)) for each in batch]
                 yield Fit(FEATURES, targets, CrossEntropy())

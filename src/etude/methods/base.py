@@ -40,6 +40,10 @@ class Context(Arena, Studio, Reader, Protocol):
     def context_limit(self) -> int: ...
 
     @property
+    def steps_done(self) -> int:
+        """In this stage, before the present one."""
+
+    @property
     def has_data(self) -> bool: ...
 
     @property

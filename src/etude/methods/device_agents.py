@@ -80,7 +80,6 @@ class DigiRl(_Predicting):
     def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update | Fit]:
         if self._offline(context):
             episodes = episodes_of(context.lessons(self.tasks_per_step * self.group_size))
-        context.state["steps"] = context.state.get("steps", 0) + 1
         yield from self.learn_success([e for e in episodes if not e.failed], context)
         openings = [self.states(episode, context)[0] for episode in context.buffer]
         wins = [episode.success for episode in context.buffer]
@@ -102,7 +101,7 @@ class DigiRl(_Predicting):
         yield from self.imitate([turns for turns in material if turns], context)
 
     def _offline(self, context: Context) -> bool:
-        return context.has_data and context.state.get("steps", 0) < self.offline_steps
+        return context.has_data and context.steps_done < self.offline_steps
 
 
 class WebRl(_Predicting, Preferring):

@@ -41,12 +41,11 @@ class Rlhf(Comparing, ActorCritic):
         return [*super().roles(), *self.critic_roles(REWARD.role, ("q",))]
 
     def collect(self, context: Context) -> list[Episode]:
-        waiting = context.has_data and context.state.get("steps", 0) < self.reward_steps
+        waiting = context.has_data and context.steps_done < self.reward_steps
         return [] if waiting else super().collect(context)
 
     def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update | Fit]:
-        context.state["steps"] = context.state.get("steps", 0) + 1
-        begun = context.state["steps"] > self.reward_steps
+        begun = context.steps_done >= self.reward_steps
         if self.reward_steps and not (begun and context.has_data):
             yield from self.learn_reward(episodes, context)
         if begun and (played := [e for e in episodes if e.turns and not e.failed]):

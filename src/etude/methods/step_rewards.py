@@ -81,6 +81,7 @@ class SweetRl(Logged, ByPairs):
     tasks_per_step: PositiveInt = 16
     group_size: int = Field(4, ge=2)
     hidden: str | None = None
+    judge_steps: PositiveInt = 8
     states: PositiveInt = 32
     candidates: int = Field(16, ge=2)
     pairs: PositiveInt = 4
@@ -92,9 +93,11 @@ class SweetRl(Logged, ByPairs):
 
     def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update]:
         groups, rng = self.drawn(episodes, context), random.Random(derive(context.seed, "pairs"))
-        yield from self._teach_judge(groups, rng, context)
+        if context.steps_done < self.judge_steps:
+            yield from self._teach_judge(groups, rng, context)
+            return
         states = _some([episode for group in groups for episode in group], self.states, context)
-        drawn = resample(context, [turn for _, turn in states], self.candidates)
+        drawn = list(map(distinct, resample(context, [turn for _, turn in states], self.candidates)))
         seen = [
             self._seen(e, turn, context)
             for (e, _), turns in zip(states, drawn, strict=True)
@@ -103,10 +106,8 @@ class SweetRl(Logged, ByPairs):
         scores, pairs = iter(self._advantages(seen, context)), []
         for turns in drawn:
             ranked = sorted(((next(scores), turn) for turn in turns), key=lambda entry: -entry[0])
-            half = len(ranked) // 2
-            picks = [
-                (rng.choice(ranked[:half]), rng.choice(ranked[half:])) for _ in range(self.pairs * bool(half))
-            ]
+            across = [(a, b) for a in ranked[: len(ranked) // 2] for b in ranked[len(ranked) // 2 :]]
+            picks = rng.sample(across, min(self.pairs, len(across)))
             pairs += [Pair([a], [b]) for (ours, a), (theirs, b) in picks if ours > theirs]
         yield from self.prefer(pairs, context, self.nll)
 
@@ -129,10 +130,8 @@ class SweetRl(Logged, ByPairs):
 
     def _advantages(self, turns: list[Tokens], context: Context) -> list[float]:
         """A mean over tokens, since a sum would mostly measure length."""
-        unique = list(dict.fromkeys(turns))
-        judged, usual = (context.logprobs(role, unique) for role in (ADVANTAGE, REFERENCE))
-        means = [(sum(a) - sum(b)) / max(len(a), 1) for a, b in zip(judged, usual, strict=True)]
-        return list(map(dict(zip(unique, means, strict=True)).__getitem__, turns))
+        judged, usual = (context.logprobs(role, turns) for role in (ADVANTAGE, REFERENCE))
+        return [(sum(a) - sum(b)) / max(len(a), 1) for a, b in zip(judged, usual, strict=True)]
 
     def _seen(self, episode: Episode, turn: Turn, context: Context) -> Tokens:
         if self.hidden is None:

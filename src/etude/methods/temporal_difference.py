@@ -88,9 +88,8 @@ class TemporalDifference(Privileged):
         context: Context,
     ) -> Iterator[Fit]:
         """V learns the value of `actions`, where a state has one, and else of the action that was taken."""
-        if not context.state.get("targets_begun"):
+        if not context.steps_done:
             context.follow(TARGETS, TWINS, 1.0)
-            context.state["targets_begun"] = True
         drawn = dict.fromkeys(each for batch in batches for each in batch)
         needed = [p for each in drawn for p in (each.action, each.following, actions.get(each)) if p]
         self.read_ahead(TARGETS, needed, context)

@@ -48,6 +48,7 @@ class Means:
     engine: Engine
     learner: Learner
     records: Sequence[Passes[Lesson] | None]
+    first_step: int
 
 
 class StepContext:
@@ -68,6 +69,7 @@ class StepContext:
         self._gap = position.gap
         self.seed = derive(means.recipe.seed, "step", position.step + 1)
         self.max_tokens, self.context_limit = means.recipe.agent.max_tokens, means.engine.context_limit
+        self.steps_done = position.step - means.first_step
         self.has_data = means.records[False] is not None
         self.state, self.buffer = copy.deepcopy(position.method), list(buffer)
         self.data = source.items if (source := means.records[False]) else ()

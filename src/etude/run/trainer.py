@@ -133,8 +133,9 @@ class Trainer:
             [self._material.by_stage[stage], self._material.general[stage]] if self._material else [[], []]
         )
         records = [Passes(lessons) if lessons else None for lessons in sources]
+        begun = sum(each.steps for each in self._recipe.stages[:stage])
         self._means = Means(
-            self._recipe, self._tasks, self._runner, self._helpers, self.engine, self.learner, records
+            self._recipe, self._tasks, self._runner, self._helpers, self.engine, self.learner, records, begun
         )
 
 
