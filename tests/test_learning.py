@@ -42,6 +42,7 @@ OWN = {
     "reward_model": {"eval.best_of": 16},
     "outcome_model": {"eval.best_of": 16},
     "step_model": {"eval.candidates": 16},
+    "sweet_rl": {"method.learning_rate": 0.001, "method.epochs": 4},
     "ipr": {"method.temperature": 1.0},
     "paprika": {"method.learning_rate": 0.001},
 }

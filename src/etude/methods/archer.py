@@ -33,7 +33,7 @@ class Archer(TemporalDifference):
     buffer_turns: PositiveInt = 10_000
     warmup: NonNegativeInt = 0
     token_baseline: bool = False
-    entropy: NonNegativeFloat = 0.0
+    entropy: NonNegativeFloat = 0.01
     explore: NonNegativeFloat = 0.02
 
     def roles(self) -> list[Role]:
