@@ -23,11 +23,11 @@ from etude.data.episodes import write_episodes
 from etude.run import layers
 from etude.run.recipe import resolve
 
-EPISODES, SLIP, STEPS = 256, 0.1, 12
+EPISODES, SLIP, STEPS = 1024, 0.1, 12
 LEARNERS: dict[str, dict[str, Any]] = {
     "Imitating all": {"name": "sft", "tasks_per_step": 64, "minibatches": 3},
     "Imitating the successes": {"name": "sft", "tasks_per_step": 64, "minibatches": 3, "min_reward": 1.0},
-    "Offline ArCHer": {"name": "offline_archer"},
+    "Offline ArCHer": {"name": "offline_archer", "gamma": 0.8, "critic_steps": 64},
 }
 
 

@@ -33,7 +33,8 @@ class Archer(TemporalDifference):
     buffer_turns: PositiveInt = 10_000
     warmup: NonNegativeInt = 0
     token_baseline: bool = False
-    entropy: NonNegativeFloat = 0.01
+    entropy: NonNegativeFloat = 0.0
+    doubt: NonNegativeFloat = 0.005
     explore: NonNegativeFloat = 0.02
 
     def roles(self) -> list[Role]:
@@ -79,7 +80,7 @@ class Archer(TemporalDifference):
                 advantage=advantage,
                 weight=1 / len(acted),
                 entropy_bonus=self.entropy + (for_choices if each.turn.choices else 0.0),
-                opening_penalty=0.0 if each.turn.choices else for_text,
+                opening_penalty=self.doubt + (0.0 if each.turn.choices else for_text),
             )
             for (each, tokens, _), advantage in zip(acted, advantages, strict=True)
         ]
@@ -98,8 +99,9 @@ class Archer(TemporalDifference):
 class OfflineArcher(Logged, TemporalDifference):
     """Offline ArCHer: values by IQL, and imitation of logged turns weighted by their advantage (AWR)."""
 
+    tasks_per_step: PositiveInt = 512
     expectile: float = Field(0.9, gt=0, lt=1)
-    inv_temp: PositiveFloat = 30.0
+    inv_temp: PositiveFloat = 50.0
     max_weight: PositiveFloat = 20.0
 
     def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update | Fit]:
