@@ -1,12 +1,16 @@
 """Servers that tests start on loopback: real programs, and small stand-ins that speak JSON."""
 
 import json
+import signal
 import socket
 import subprocess
+import sys
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from helpers import ROOT, require
 
@@ -78,3 +82,29 @@ def chat_server(reply):
 
     with json_server(answer) as url:
         yield f"{url}/v1"
+
+
+def post(url, body, key="", **headers):
+    """The status and the JSON that came back. Bytes are sent as they are, and None makes it a GET."""
+    address = urlsplit(url)
+    data = body if isinstance(body, bytes | None) else json.dumps(body)
+    with closing(HTTPConnection(address.netloc, timeout=60)) as connection:
+        sent = {"Authorization": f"Bearer {key}", **{k.replace("_", "-"): v for k, v in headers.items()}}
+        connection.request("GET" if body is None else "POST", url.partition(address.netloc)[2], data, sent)
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+
+
+@contextmanager
+def etude_server(*words):
+    """A command of Etude's that prints its URL, which is given. It must end cleanly on Ctrl-C."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "etude", *map(str, words), "--port", "0"], stdout=subprocess.PIPE
+    )
+    with process:
+        try:
+            yield process.stdout.readline().decode().strip()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 0
+        finally:
+            process.kill()

@@ -52,6 +52,9 @@ class Tables(Context):
     def sequels(self, episodes):
         return [self.next_prompt and turn(self.next_prompt, "") for _ in episodes]
 
+    def note_values(self, turns, values):
+        pass
+
     def opening(self, task):
         return turn(task.data.get("question", task.id), "")
 

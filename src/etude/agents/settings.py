@@ -14,6 +14,7 @@ AGENTS = {
     "mcts": "etude.agents.search:mcts",
     "e2cl": "etude.agents.correcting:e2cl",
     "pag": "etude.agents.verifying:pag",
+    "capture": "etude.agents.captured:capture",
 }
 
 

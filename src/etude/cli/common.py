@@ -12,6 +12,8 @@ from etude.core.errors import UsageError, describe
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
 Traceback = Annotated[bool, typer.Option("--traceback", help="Show where an error came from.")]
+Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
+Checkpoint = Annotated[str | None, typer.Option(metavar="WHICH", help="latest, best or a step number.")]
 
 
 def show(value: Any, text: str, as_json: bool) -> None:

@@ -9,19 +9,18 @@ from typing import Annotated, Any
 import typer
 
 import etude
-from etude.cli import data
-from etude.cli.common import Json, Traceback, show, working
-from etude.core.errors import UsageError
+from etude.cli import data, runs
+from etude.cli.common import Checkpoint, Json, Settings, Traceback, show, working
+from etude.core.errors import RunError, UsageError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.add_typer(data.app, name="data")
+app.add_typer(runs.app)
 
 RecipeAndSettings = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE] [KEY=VALUE]...")]
-Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
 EnvName = Annotated[str, typer.Argument(metavar="ENV")]
-_CHECKPOINT = typer.Option(metavar="WHICH", help="latest, best or a step number.")
 
 
 def _show_version(asked: bool) -> None:
@@ -51,22 +50,41 @@ def train(
     """Train an agent, from a built-in recipe, a TOML file or settings alone.
 
     For example: etude train env=guess.py:Guess env.max_turns=4 method=grpo steps=20
+
+    Several values make a grid, which ends with a comparison: method=grpo,gigpo seed=0,1,2
     """
     with working(traceback):
         from etude.run.commands import run_training
+        from etude.run.grid import combinations
         from etude.run.layers import from_arguments
         from etude.run.progress import describe_result
 
         recipe, settings = _recipe_first(arguments or [])
-        result = run_training(recipe, resume, from_arguments(settings))
-    show(asdict(result), describe_result(result), as_json)
+        if not (grid := {} if resume else combinations(settings)):
+            result = run_training(recipe, resume, from_arguments(settings))
+    if grid:
+        _train_grid(recipe, grid, as_json, traceback)
+    else:
+        show(asdict(result), describe_result(result), as_json)
+
+
+def _train_grid(recipe: str | None, grid: dict[str, list[str]], as_json: bool, traceback: bool) -> None:
+    from etude.run.grid import run_grid
+
+    with working(traceback):
+        finished, failures = run_grid(recipe, grid)
+    if finished:
+        runs.compare(finished, None, as_json, traceback)
+    if failures:
+        with working(traceback=False):
+            raise RunError("\n".join([f"{len(failures)} of {len(grid)} runs failed.", *failures]))
 
 
 @app.command("eval")
 def evaluate(
     target: Annotated[str, typer.Argument(metavar="RUN_OR_MODEL")],
     settings: Settings = None,
-    checkpoint: Annotated[str | None, _CHECKPOINT] = None,
+    checkpoint: Checkpoint = None,
     as_json: Json = False,
     traceback: Traceback = False,
 ) -> None:
@@ -140,13 +158,13 @@ def export(
     run: Annotated[Path, typer.Argument(metavar="RUN")],
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
     merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, not an adapter.")] = False,
-    checkpoint: Annotated[str, _CHECKPOINT] = "latest",
+    checkpoint: Checkpoint = None,
     as_json: Json = False,
     traceback: Traceback = False,
 ) -> None:
     """Write a run's model for plain Transformers and PEFT."""
     with working(traceback):
-        etude.export(run, folder, merge=merge, checkpoint=checkpoint)
+        etude.export(run, folder, merge=merge, checkpoint=checkpoint or "latest")
     show({"folder": folder}, f"Exported to {folder}", as_json)
 
 

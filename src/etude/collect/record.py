@@ -10,6 +10,7 @@ from etude.core.constraint import Constraint
 from etude.core.env import Observation, Step, reward_parts
 from etude.core.episode import FAULTS, Ending, Episode, Origin, Turn, totals
 from etude.core.policy import Message, Reply
+from etude.core.seeds import derive
 from etude.core.sequences import common_prefix
 from etude.core.text import clean_text
 
@@ -74,6 +75,15 @@ class Record:
             turn = self.turns[answered[-1]]
             reward, stats = turn.reward + self._weighted([step]), totals([turn.stats, step.stats])
             self.turns[answered[-1]] = replace(turn, reward=reward, stats=stats)
+
+    def withdraw(self, reply: Reply) -> None:
+        self.turns = [replace(t, reply=_UNANSWERED) if t.reply is reply else t for t in self.turns]
+
+    def finish(self, answer: str | None, step: Step) -> None:
+        """The one step of an agent that has its own environment. A turn's state is then its prompt."""
+        self.turns = [replace(turn, state=f"{derive(repr(turn.messages)):016x}") for turn in self.turns]
+        said = [self.turns[n].reply.written for n in self.answered()[-1:]]
+        self.add_step(clean_text("".join(said) if answer is None else answer, "an answer"), step)
 
     def restart(self) -> None:
         """Or an agent could collect partial rewards again and again."""

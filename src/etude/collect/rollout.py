@@ -14,7 +14,7 @@ from etude.agents.settings import AgentSettings
 from etude.collect.play import Divergence, Play, hinted
 from etude.collect.record import Record
 from etude.collect.scripted import scripted_reply
-from etude.core.constraint import Schema, Tool, ToolChoice, constraint_of
+from etude.core.constraint import Constraint, Schema, Tool, ToolChoice, constraint_of
 from etude.core.env import Observation, Step
 from etude.core.episode import FAULTS, Ending, Episode
 from etude.core.errors import RunError, describe
@@ -46,7 +46,7 @@ class Setup:
 
 
 class Rollout:
-    """This is the agent's `EnvHandle`, and `_policy` is its `Policy`."""
+    """This is the agent's `EnvHandle` or `OutsideHandle`, and `_policy` is its `Policy`."""
 
     observation: Observation
 
@@ -102,6 +102,30 @@ class Rollout:
             self._record.restart()
             self._ending = None
 
+    async def ask(
+        self,
+        messages: Sequence[Message],
+        choices: tuple[str, ...] | None,
+        constraint: Constraint | None,
+        max_tokens: int | None,
+        stop: Sequence[str],
+    ) -> Reply:
+        limit, cap = self._setup.env.max_turns, self._setup.agent.max_tokens
+        if len(self._record.answered()) + self._waits >= limit:
+            self._end("max_turns")
+            raise RunError(f"The episode has made its {limit} calls (env.max_turns).")
+        try:
+            return await self._turn(messages, choices, constraint, min(max_tokens or cap, cap), stop)
+        except _Over as over:
+            raise over.args[0] if over.args else RunError(f"The episode has failed: {self._error}") from None
+
+    def withdraw(self, reply: Reply) -> None:
+        self._record.withdraw(reply)
+
+    def finish(self, answer: str | None, step: Step) -> None:
+        self._record.finish(answer, step)
+        self._end("done")
+
     async def _reset(self) -> None:
         self._attempts += 1
         self._call = await self._open_env.enter_async_context(self._setup.host.open())
@@ -145,12 +169,25 @@ class Rollout:
         if self._calls_since_step > MAX_CALLS_BETWEEN_STEPS:
             self._end("max_calls")
             raise _Over
-        if self._ending in FAULTS:
-            raise _Over
         if max_tokens is not None and max_tokens < 1:
             raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
-        play, index, choices = self._play, len(self._record.turns), clean_choices(choices)
-        constraint = constraint_of(choices, regex, schema, tools, tool_choice)
+        listed = clean_choices(choices)
+        constraint = constraint_of(listed, regex, schema, tools, tool_choice)
+        return await self._turn(
+            messages, listed, constraint, max_tokens or self._setup.agent.max_tokens, stop
+        )
+
+    async def _turn(
+        self,
+        messages: Sequence[Message],
+        choices: tuple[str, ...] | None,
+        constraint: Constraint | None,
+        max_tokens: int,
+        stop: Sequence[str],
+    ) -> Reply:
+        if self._ending in FAULTS:
+            raise _Over
+        play, index = self._play, len(self._record.turns)
         turn = self._record.open_turn(messages, choices, constraint, self.observation)
         if play.parent and index <= play.at:
             old = play.parent.turns[index]
@@ -164,7 +201,7 @@ class Rollout:
                     hinted(turn.messages, play.hint),
                     derive(play.seed, *play.branch, index),
                     choices,
-                    max_tokens or self._setup.agent.max_tokens,
+                    max_tokens,
                     clean_choices([stop] if isinstance(stop, str) else filter(None, stop)) or (),
                     self._setup.temperature if play.temperature is None else play.temperature,
                     play.role,
@@ -186,7 +223,7 @@ class Rollout:
                     self._end("context")
                 else:
                     self._end("policy_error", describe(error))
-                raise _Over from None
+                raise _Over(error) from None
 
     async def _expert(self, request: Request) -> Reply:
         if self._calls_since_step > 1 or self.done:

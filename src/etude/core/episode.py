@@ -27,6 +27,20 @@ Ending = Literal[
 FAULTS: frozenset[Ending] = frozenset({"timeout", "env_error", "agent_error", "policy_error", "judge_error"})
 
 
+@dataclass(frozen=True)
+class Notes:
+    """What a run made of a turn. `pieces` is the text of each token of the reply.
+
+    `trained` are the places among them that the actor's loss reached in that step, with their `advantages`.
+    `value` is a critic's V of the prompt, before it was fitted to the turn.
+    """
+
+    pieces: tuple[str, ...] = ()
+    trained: tuple[int, ...] = ()
+    advantages: tuple[float, ...] = ()
+    value: float | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Turn:
     """One policy call, with the messages that the model really saw.
@@ -45,6 +59,7 @@ class Turn:
     role: str = ACTOR
     parent: int | None = None
     origin: Origin = "sampled"
+    notes: Notes | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +112,10 @@ Group = list[Episode]
 
 def as_demonstration(episode: Episode) -> Episode:
     """Without its tokens, which may be another model's."""
-    turns = [replace(t, reply=replace(t.reply, tokens=None), origin="demonstrated") for t in episode.turns]
+    turns = [
+        replace(t, reply=replace(t.reply, tokens=None), origin="demonstrated", notes=None)
+        for t in episode.turns
+    ]
     return replace(episode, turns=tuple(turns))
 
 

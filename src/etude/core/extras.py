@@ -8,13 +8,16 @@ from typing import Any
 from etude.core.errors import UsageError
 
 
-def need(module: str, extra: str) -> Any:
-    """Import `module`, or say how to install it."""
-    package = module.partition(".")[0]
+def installed(package: str, extra: str) -> None:
     if importlib.util.find_spec(package) is None:
         raise UsageError(
             f"This needs the package {package}. In Etude's folder, run: pip install '.[{extra}]'"
         )
+
+
+def need(module: str, extra: str) -> Any:
+    """Import `module`, or say how to install it."""
+    installed(module.partition(".")[0], extra)
     return importlib.import_module(module)
 
 

@@ -1,13 +1,13 @@
 """Policies as agents call them, and samplers as the collector drives them."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from etude.core.calls import ToolCall
 from etude.core.constraint import Constraint, Schema, Tool, ToolChoice
-from etude.core.env import EnvHandle
+from etude.core.env import EnvHandle, Step
 from etude.core.errors import EtudeError
 
 Message = Mapping[str, Any]
@@ -69,6 +69,7 @@ class Reply:
     stop: Stop = "end"
     tokens: Tokens | None = None
     tool_calls: tuple[ToolCall, ...] = ()
+    stop_string: str | None = field(default=None, compare=False)
 
     @property
     def written(self) -> str:
@@ -95,6 +96,26 @@ class Policy(Protocol):
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply: ...
+
+
+@runtime_checkable
+class OutsideHandle(Protocol):
+    """An episode as a captured agent plays it: with its own environment, and replies that may be lost."""
+
+    async def ask(
+        self,
+        messages: Sequence[Message],
+        choices: tuple[str, ...] | None,
+        constraint: Constraint | None,
+        max_tokens: int | None,
+        stop: Sequence[str],
+    ) -> Reply:
+        """Raises an `EtudeError` where a policy would unwind the agent."""
+
+    def withdraw(self, reply: Reply) -> None:
+        """It did not arrive, so it is no turn."""
+
+    def finish(self, answer: str | None, step: Step) -> None: ...
 
 
 Agent = Callable[[EnvHandle, Policy], Awaitable[object]]

@@ -1,4 +1,4 @@
-"""Runs an environment's calls off the event loop, so that one that blocks can be given up on."""
+"""Runs the calls of a user's code off the event loop, so that one that blocks can be given up on."""
 
 import asyncio
 import ctypes
@@ -78,4 +78,4 @@ class CallThread:
 
 
 def _raised(error: BaseException) -> RuntimeError:
-    return RuntimeError(f"the environment raised {error!r}")
+    return RuntimeError(f"the code raised {error!r}")

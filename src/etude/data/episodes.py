@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from etude.core.calls import ToolCall
 from etude.core.constraint import Constraint
 from etude.core.env import Observation, Step
-from etude.core.episode import Episode, Turn
+from etude.core.episode import Episode, Notes, Turn
 from etude.core.errors import UsageError
 from etude.core.policy import Option, Reply, Tokens, TokenSet
 from etude.core.sequences import common_prefix
@@ -60,6 +60,9 @@ _TURN = pa.struct(
         "mask_at": _IDS,
         "temperature": pa.float64(),
         "version": pa.int64(),
+        "notes": pa.struct(
+            {"pieces": _TEXTS, "trained": _IDS, "advantages": pa.list_(pa.float64()), "value": pa.float64()}
+        ),
         "options": pa.list_(pa.struct({"ids": _IDS, "divisor": pa.int32()})),
     }
 )
@@ -104,13 +107,26 @@ SCHEMA = pa.schema(
 
 
 def write_episodes(path: Path, episodes: Iterable[Episode], step: int) -> None:
-    rows = [_episode_row(episode, step) for episode in episodes]
-    table = pa.Table.from_pylist(rows, SCHEMA)
+    table = _table(episodes, step)
     if path.suffix.lower() == ".parquet":
         pq.write_table(table, path, compression="zstd")
-        return
-    with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row) + "\n" for row in table.to_pylist(maps_as_pydicts="strict"))
+    else:
+        path.write_text(_lines(table), encoding="utf-8")
+
+
+def append_episode(path: Path, episode: Episode) -> None:
+    """To a JSONL file, on a line of its own even if the last one was cut short."""
+    with path.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        file.write(b"\n" * (file.read(1) not in (b"", b"\n")) + _lines(_table([episode], 0)).encode())
+
+
+def _table(episodes: Iterable[Episode], step: int) -> pa.Table:
+    return pa.Table.from_pylist([_episode_row(episode, step) for episode in episodes], SCHEMA)
+
+
+def _lines(table: pa.Table) -> str:
+    return "".join(json.dumps(row) + "\n" for row in table.to_pylist(maps_as_pydicts="strict"))
 
 
 def read_episode_file(path: Path) -> list[Episode]:
@@ -195,6 +211,7 @@ def _turn_row(turn: Turn, parent: Turn | None) -> dict[str, Any]:
         "tool_calls": [call.action for call in turn.reply.tool_calls],
         "stop": turn.reply.stop,
         "constraint": turn.constraint and vars(turn.constraint),
+        "notes": turn.notes and vars(turn.notes),
     }
     if tokens := turn.reply.tokens:
         kept = common_prefix(_ids_of(parent), tokens.prompt_ids)
@@ -225,6 +242,10 @@ def _allowed(row: dict[str, Any]) -> tuple[TokenSet, ...]:
     )
 
 
+def _notes(pieces: list[str], trained: list[int], advantages: list[float], value: float | None) -> Notes:
+    return Notes(tuple(pieces), tuple(trained), tuple(advantages), value)
+
+
 def _turn(row: dict[str, Any], parent: Turn | None) -> Turn:
     tokens = None
     if row["reply_ids"] is not None:
@@ -243,6 +264,7 @@ def _turn(row: dict[str, Any], parent: Turn | None) -> Turn:
         reply=Reply(
             row["reply"], row["stop"], tokens, tuple(filter(None, map(ToolCall.parse, row["tool_calls"])))
         ),
+        notes=_notes(**row["notes"]) if row.get("notes") else None,
         stats=dict(row["stats"]),
         constraint=row["constraint"] and Constraint(**row["constraint"]),
         choices=None if row["choices"] is None else tuple(row["choices"]),

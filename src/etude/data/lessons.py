@@ -74,7 +74,7 @@ def fingerprint(lessons: Sequence[Lesson]) -> str:
 
 def _lesson(entry: Entry) -> Lesson:
     if entry.episode:
-        return Lesson(entry.place, as_demonstration(entry.episode))
+        return Lesson(entry.place, as_demonstration(entry.episode), rewarded=bool(entry.episode.steps))
     (transcript,) = entry.transcripts
     sides = [(transcript.messages, side) for side in (transcript.chosen, transcript.rejected) if side]
     first, *others = [_episode(transcript, *side) for side in sides or [((), transcript.messages)]]

@@ -43,6 +43,7 @@ class Chat:
         self.end_id = self._find_end_of_turn()
         self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *eos_ids} - {None})
         self._prompt = lru_cache(maxsize=1024)(self._encode)
+        self.piece = lru_cache(maxsize=2**16)(self._piece)
         self.trie = lru_cache(maxsize=1024)(self._build_trie)
         self.grammar = lru_cache(maxsize=256)(self._build_grammar)
 
@@ -78,6 +79,10 @@ class Chat:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def _piece(self, token: int) -> str:
+        """Some tokenizers drop the space of a text's first token."""
+        return self.decode([self.end_id, token])[len(self.decode([self.end_id])) :]
 
     def _render(
         self, messages: Sequence[Message], add_generation_prompt: bool, tools: Sequence[Tool] = ()

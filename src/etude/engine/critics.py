@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -30,7 +31,8 @@ class Critics:
     """`weights` has what each role trains beside an adapter."""
 
     def __init__(self, engine: Engine, roles: Sequence[Role], seed: int) -> None:
-        self._engine = engine
+        # A cycle would keep the model in memory until the next collection.
+        self._engine: Engine = weakref.proxy(engine)
         self._specs = {role.name: role.head for role in roles if role.head}
         self._heads: dict[str, ValueHeads] = {}
         self._encoders: dict[str, Encoder] = {}

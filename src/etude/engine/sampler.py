@@ -3,7 +3,7 @@
 import random
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -110,6 +110,24 @@ class LocalSampler:
         self.seconds += time.perf_counter() - started
         return answers
 
+    def keep_only(self, wanted: Callable[[Request], bool]) -> list[Request]:
+        """Give up the other replies. Returns the requests that it had."""
+        had = [row.request for row in (*self._running, *self._waiting)]
+        self._running = [row for row in self._running if wanted(row.request)]
+        self._waiting = deque(row for row in self._waiting if wanted(row.request))
+        return had
+
+    def texts_so_far(self, wanted: Callable[[Request], bool]) -> list[tuple[Request, str]]:
+        """Of running replies, less what may yet turn out to be a stop string, a call or half a character."""
+        found = []
+        for row in self._running:
+            request = row.request
+            if wanted(request) and not row.trie and not (request.constraint and request.constraint.tools):
+                text = self._engine.chat.decode(row.ids).rstrip("\ufffd")
+                held = max(map(len, request.stop), default=1) - 1
+                found.append((request, text[: max(len(text) - held, 0)]))
+        return found
+
     def _open(self, request: Request) -> _Row:
         chat, limit = self._engine.chat, self._engine.context_limit
         constraint = request.constraint
@@ -187,7 +205,8 @@ class LocalSampler:
         if request.constraint and request.constraint.kind != "none" and (tools := request.constraint.tools):
             text, calls = self._engine.chat.syntax.read(text, tools)
             return Reply(text, stop, tokens, calls)
-        return Reply(text, stop, tokens)
+        rest = self._engine.chat.decode(row.ids)[len(text) :] if stop == "stop" else ""
+        return Reply(text, stop, tokens, stop_string=next(filter(rest.startswith, request.stop), None))
 
     def _ending(self, row: _Row) -> tuple[str, Stop] | None:
         if row.trie:

@@ -11,11 +11,11 @@ from etude.core.env import Observation
 from etude.core.errors import RunError
 from etude.core.loading import load
 from etude.core.task import Task
+from etude.core.threads import CallThread
 from etude.envs.crowd import Crowd, Lost
 from etude.envs.local import Call, deadline, open_here
 from etude.envs.settings import ENVS, EnvSettings
 from etude.envs.shared import holding
-from etude.envs.threads import CallThread
 from etude.envs.worker import Worker, pickle_factory
 
 WORKER_START_SECONDS = 120.0

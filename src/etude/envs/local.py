@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from etude.core.errors import EtudeError
-from etude.envs.threads import CallThread
+from etude.core.threads import CallThread
 
 # Calls a method of one environment by name.
 Call = Callable[..., Awaitable[Any]]

@@ -111,6 +111,7 @@ class ActorCritic(Privileged, ClippedMethod):
         found = context.values(CRITIC, [*(step.probe for step in steps), *filter(None, ends)])
         for step, values in zip(steps, found, strict=False):
             step.values = [min(twins) for twins in values]
+        context.note_values([step.turn for step in steps], [step.values[0] for step in steps])
         lasts = (min(twins) for (twins,) in found[len(steps) :])
         realised: list[float] = []
         for own, end in zip(chains, ends, strict=True):

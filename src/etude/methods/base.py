@@ -68,6 +68,9 @@ class Context(Arena, Studio, Reader, Protocol):
     def opening(self, task: Task) -> Turn | None:
         """The agent's first call at a task. None if the task does not start."""
 
+    def note_values(self, turns: Sequence[Turn], values: Sequence[float]) -> None:
+        """To be stored with the step's episodes."""
+
     def latest(self, figure: str) -> float | None:
         """Its mean in the update that was just made."""
 
@@ -82,6 +85,7 @@ class Method(Settings):
     """
 
     needs_judge: ClassVar[bool] = False
+    needs_forks: ClassVar[bool] = False
     implies: ClassVar[Mapping[str, Any]] = {}
 
     name: str

@@ -50,6 +50,7 @@ class _Predicting(Privileged, Sampling):
     def learn_success(self, fresh: Sequence[Episode], context: Context) -> Iterator[Fit]:
         """On failures too, or the critic would learn that everything succeeds."""
         predicted = [chance for own in self.chances(fresh, context) for chance in own]
+        context.note_values([turn for episode in fresh for turn in episode.turns], predicted)
         context.figures.update(accuracy("v", predicted, [e.success for e in fresh for _ in e.turns]))
         keep_latest(fresh, self.buffer_turns, context)
         units = [[Target(p, [[float(e.success)]])] for e in context.buffer for p in self.states(e, context)]

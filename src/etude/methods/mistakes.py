@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 from pydantic import NonNegativeFloat, PositiveInt
 
@@ -23,6 +24,8 @@ _REFLECT = "You took the wrong action. In one sentence, as yourself, say why the
 
 class Branching(Fitting):
     """The model plays on from each prefix of the teacher's episodes."""
+
+    needs_forks: ClassVar[bool] = True
 
     tasks_per_step: PositiveInt = 8
     teacher: str = "expert"

@@ -126,6 +126,8 @@ class Dmpo(_FromTheStart):
 class Ipr(_FromTheStart):
     """ETO plus pairs that begin where the model's own action is worth less than the expert's."""
 
+    needs_forks: ClassVar[bool] = True
+
     tasks_per_step: PositiveInt = 8
     temperature: NonNegativeFloat = 0.0
     rollouts: PositiveInt = 5

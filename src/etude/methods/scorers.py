@@ -145,6 +145,7 @@ class StepModel(_Alone):
     """A scorer of single actions, labelled by playing on from forks. It picks the best of several actions."""
 
     implies: ClassVar[Mapping[str, Any]] = {"eval.candidates": 3}
+    needs_forks: ClassVar[bool] = True
 
     tasks_per_step: PositiveInt = 8
     teacher: str = "expert"

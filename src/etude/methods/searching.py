@@ -35,6 +35,8 @@ _REVISIONS = (
 class Searching(Fitting):
     """A task's tree has up to `width` times `expansions` episodes."""
 
+    needs_forks: ClassVar[bool] = True
+
     tasks_per_step: PositiveInt = 8
     width: int = Field(4, ge=2)
     expansions: PositiveInt = 4

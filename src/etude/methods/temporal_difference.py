@@ -78,6 +78,7 @@ class TemporalDifference(Privileged):
     def report(self, transitions: Sequence[Transition], context: Context) -> None:
         realised = [each.realised for each in transitions]
         both = least(context, TWINS, [probe for each in transitions for probe in (each.action, each.state)])
+        context.note_values([each.turn for each in transitions], both[1::2])
         context.figures.update(accuracy("q", both[::2], realised) | accuracy("v", both[1::2], realised))
 
     def back_up(

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from etude.core.errors import UsageError
+from etude.core.extras import installed
 from etude.data.episodes import read_episode_file
 from etude.data.tasks import require_training
 from etude.engine.settings import ModelSettings
@@ -59,6 +60,8 @@ def run_training(recipe_name: str | Path | None, resume: Path | None, overrides:
             raise UsageError(
                 f"{recipe.model.name} has no weights here to train. It can be used to eval and collect."
             )
+        for sink in recipe.sinks:
+            installed(sink, sink)
         tasks = require_training(recipe.tasks())
         material = Material(recipe, progress.warn)
         recipe = material.with_default_steps(recipe)
@@ -102,13 +105,7 @@ def run_evaluation(target: str | Path, checkpoint: str | int | None, overrides: 
         elif str(target) in layers.RECIPES or str(target).endswith(".toml"):
             base = layers.from_file(target)
         else:
-            base = layers.starting_point(None, overrides)
-            if Path(target, "etude.json").is_file():
-                notes = files.read_json(Path(target, "etude.json"))
-                base = layers.merge(
-                    base,
-                    {"model.template_args": notes["template_args"], "model.choices": notes.get("choices")},
-                )
+            base = layers.merge(layers.starting_point(None, overrides), layers.of_export(Path(target)))
             overrides = layers.merge(overrides, {"model": str(target)})
         recipe = resolve(base, overrides)
         if not recipe.has_env:

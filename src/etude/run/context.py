@@ -20,6 +20,7 @@ from etude.engine.engine import Engine
 from etude.engine.learner import Learner, Report
 from etude.engine.sampler import LocalSampler
 from etude.run.metrics import mean
+from etude.run.notes import Notebook
 from etude.run.recipe import Recipe
 
 GAP_SAMPLE_TURNS = 4
@@ -75,6 +76,7 @@ class StepContext:
         self.data = source.items if (source := means.records[False]) else ()
         self.figures: dict[str, float | None] = {}
         self.reports: list[Report] = []
+        self.notebook = Notebook()
         self.played: list[Episode] = []
         self.encoded: list[Tokens] = []
         self.sampling = 0.0
@@ -138,6 +140,10 @@ class StepContext:
         except EtudeError:
             return None
 
+    def note_values(self, turns: Sequence[Turn], values: Sequence[float]) -> None:
+        for turn, value in zip(turns, values, strict=True):
+            self.notebook.valued(turn, value)
+
     def latest(self, figure: str) -> float | None:
         return mean(self.reports[-1].figures.get(figure, ()))
 
@@ -149,6 +155,7 @@ class StepContext:
 
     def tokens(self, turn: Turn) -> Tokens:
         tokens = self._engine.tokens(turn)
+        self.notebook.know(tokens, turn)
         if not turn.reply.tokens:
             self.encoded.append(tokens)
             if (size := len(tokens.prompt_ids) + len(tokens.reply_ids)) > self.context_limit:

@@ -18,6 +18,7 @@ from etude.core.policy import Sampler
 from etude.core.seeds import derive
 from etude.data.tasks import Tasks
 from etude.run.folder import library_versions
+from etude.run.intervals import wilson_interval
 from etude.run.metrics import outcomes
 from etude.run.recipe import Recipe
 
@@ -51,14 +52,6 @@ class Evaluation:
     def require_scored(self) -> None:
         if not self.scored:
             raise RunError(f"All {self.episodes} held-out episodes failed. The first error: {self.error}")
-
-
-def wilson_interval(wins: float, total: float, z: float = 1.959964) -> list[float]:
-    if not total:
-        return [0.0, 1.0]
-    middle = (wins + z * z / 2) / (total + z * z)
-    half = z * math.sqrt(wins * (total - wins) / total + z * z / 4) / (total + z * z)
-    return [middle - half if wins else 0.0, middle + half if wins < total else 1.0]
 
 
 def chance_of_all(counts: Sequence[int], samples: int) -> dict[str, float]:

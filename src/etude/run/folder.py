@@ -56,6 +56,15 @@ def default_path(recipe: Recipe) -> Path:
     return next(path for path in paths if not path.exists())
 
 
+def run_folders(paths: Sequence[Path]) -> list["RunFolder"]:
+    """A folder of runs stands for them all. Each run comes once."""
+    inside = ([] if (path / "run.json").exists() else sorted(path.glob("[!.]*/run.json")) for path in paths)
+    found = [
+        run for path, own in zip(paths, inside, strict=True) for run in [f.parent for f in own] or [path]
+    ]
+    return [RunFolder(run) for run in {run.resolve(): run for run in found}.values()]
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         if not (path / "run.json").is_file():

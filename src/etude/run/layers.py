@@ -11,12 +11,20 @@ from etude.core.errors import UsageError, suggest
 from etude.core.loading import reference_to, source_file, split_reference
 from etude.core.settings import Typed, literal
 from etude.data.records import read_text
+from etude.run import files
+from etude.run.capturing import CAPTURE, anchored_command
 
 Layer = dict[str, Any]
 
 # `method = "grpo"` is short for `method.name = "grpo"`.
 NAMED = ("model", "env", "agent", "method", "data", "judge")
-CODE_KEYS = (("env", "name"), ("agent", "name"), ("method", "credit"), ("method", "loss"))
+CODE_KEYS = (
+    ("env", "name"),
+    ("agent", "name"),
+    ("agent", "function"),
+    ("method", "credit"),
+    ("method", "loss"),
+)
 # Built-in environments take code or files under these, singly or in a list. Yours may mean anything by them.
 ENV_CODE_KEYS = (("env", "tools"), ("env", "reward"), ("env", "mcp"), ("env", "id"))
 TASK_KEYS = (("env", "tasks"), ("eval", "tasks"))
@@ -85,8 +93,22 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def starting_point(recipe: str | os.PathLike[str] | None, overrides: Layer) -> Layer:
     """The quick start's prompt and limits suit its own environment only."""
-    own = get(overrides, "env", "name") or get(overrides, "data", "name")
+    own = get(overrides, "env", "name") or get(overrides, "data", "name") or captures(overrides)
     return from_file(recipe or QUICK_START) if recipe or not own else {}
+
+
+def captures(layer: Layer) -> bool:
+    """Whether it names an agent that calls the model over HTTP."""
+    named = get(layer, "agent", "name")
+    return named == CAPTURE or (
+        not named and any(get(layer, "agent", key) for key in ("function", "command"))
+    )
+
+
+def of_export(folder: Path) -> Layer:
+    """What an export says of its policy. Nothing for any other model."""
+    notes = files.read_json(folder / "etude.json") if (folder / "etude.json").is_file() else {}
+    return merge({}, {f"model.{key}": notes.get(key) for key in ("template_args", "choices")})
 
 
 def for_playing(overrides: Layer) -> Layer:
@@ -113,6 +135,8 @@ def anchored(layer: Layer, folder: Path) -> Layer:
 
     for place in (*CODE_KEYS, *ENV_CODE_KEYS, *FOLDER_KEYS, *FILE_KEYS):
         rewrite(layer, *place, partial(anchor, place))
+    if captures(layer) and isinstance(command := get(layer, "agent", "command"), str):
+        layer["agent"]["command"] = anchored_command(command, folder)
     for section, key in (*TASK_KEYS, ("data", "name")):
         if isinstance(file := get(layer, section, key), str) and file and not file.startswith("hf://"):
             layer[section][key] = absolute(file)

@@ -19,9 +19,11 @@ from etude.run.evaluation import Evaluation, evaluate_policy
 from etude.run.folder import RunFolder, by_step, step_name
 from etude.run.health import Health
 from etude.run.interrupts import finishing_first
+from etude.run.notes import Notebook
 from etude.run.progress import Progress
 from etude.run.recipe import Recipe
 from etude.run.result import TrainResult
+from etude.run.sinks import Sinks
 from etude.run.trainer import Trainer
 
 
@@ -52,6 +54,7 @@ class Loop:
         folder.rewind(self._step)
         folder.note(state="running", error=None, hardware=engine.hardware.describe(), path=engine.path.name)
         self._progress.begin(self._recipe, folder, self._step)
+        self._sinks = Sinks(self._recipe.sinks, folder, self._step, self._progress.warn)
         try:
             self._evaluate_if_due()
             while self._step < self._recipe.total_steps:
@@ -69,6 +72,8 @@ class Loop:
                 folder.note(state=state, error=None if interrupted else describe(error))
             self._progress.stopped(folder, max(by_step(folder.checkpoints), default=0))
             raise
+        finally:
+            self._sinks.close()
         folder.note(state="finished")
         return TrainResult.of(folder)
 
@@ -78,9 +83,10 @@ class Loop:
         with finishing_first():
             self._between_steps = False
             metrics = self._trainer.learn(episodes)
-            self._folder.record_step(metrics, episodes)
+            self._folder.record_step(metrics, self._trainer.noted(episodes))
             self._between_steps = True
         self._progress.step(metrics)
+        self._sinks.step(metrics)
         for warning in self._health.warnings(metrics):
             self._progress.warn(warning)
         if self._step % self._recipe.checkpoint.every == 0:
@@ -105,7 +111,8 @@ class Loop:
             result.require_scored()
             if all(turn.choices for episode in episodes for turn in episode.turns):
                 self._folder.note(random_success=self._random_policy().success_of_all)
-        self._folder.record_evaluation(asdict(result), episodes)
+        self._folder.record_evaluation(asdict(result), Notebook().noted(episodes, engine.chat.piece))
+        self._sinks.evaluation(asdict(result))
         self._folder.prune(self._recipe.checkpoint.keep)
         self._progress.evaluation(result)
 

@@ -69,7 +69,9 @@ def describe_result(result: TrainResult) -> str:
         lines.append(f"  a random policy reaches {result.random_success:.1%}")
     if result.best_step not in (None, result.steps):
         lines.append(f"  step {result.best_step} did better: use it with --checkpoint best")
-    return "\n".join([*lines, f"Next: etude eval {folder}, or etude export {folder} DIR"])
+    return "\n".join(
+        [*lines, f"Next: etude view {folder}, etude eval {folder}, or etude export {folder} DIR"]
+    )
 
 
 class Progress:

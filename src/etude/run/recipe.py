@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import tomli_w
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
@@ -23,6 +23,7 @@ from etude.envs.settings import EnvSettings
 from etude.methods import METHODS, Method
 from etude.methods.base import check_pairing
 from etude.run import layers
+from etude.run.capturing import check_capture
 from etude.run.layers import Layer
 from etude.run.sections import DEFAULT_NAMES, NO_ENV, parse_agent, parse_env, parse_method, parse_model
 from etude.run.switching import laid_over, with_implied
@@ -69,6 +70,7 @@ class Recipe(Settings):
     steps: NonNegativeInt = 80
     seed: int = 0
     out: str | None = None
+    sinks: tuple[Literal["tensorboard", "wandb"], ...] = ()
     model: ModelSettings
     env: SerializeAsAny[EnvSettings]
     agent: SerializeAsAny[AgentSettings]
@@ -109,7 +111,7 @@ class Recipe(Settings):
 
     def to_layer(self) -> Layer:
         """Every setting that a TOML file can hold, but for `out`, which a repeat must not reuse."""
-        layer: Layer = {"steps": self.steps, "seed": self.seed}
+        layer: Layer = {"steps": self.steps, "seed": self.seed, "sinks": list(self.sinks)}
         for section, settings in self:
             if isinstance(settings, Settings) and getattr(settings, "name", True):
                 layer[section] = {}
@@ -144,6 +146,8 @@ def resolve(base: Layer, overrides: Layer) -> Recipe:
         values = layers.merge({"method": "sft", "env": NO_ENV}, values)
     values["stages"] = _stages(values.get("stages", []))
     values = with_implied(values)
+    if isinstance(sinks := literal(values.get("sinks", ())), str):
+        values["sinks"] = sinks.split(",")
     parsers: dict[str, Callable[[dict[str, Any]], Settings]] = {
         "method": parse_method,
         "model": parse_model,
@@ -167,6 +171,7 @@ def resolve(base: Layer, overrides: Layer) -> Recipe:
         [stage.method for stage in recipe.all_stages], recipe.has_env, bool(data), bool(recipe.judge.name)
     )
     _check_scorer(recipe)
+    check_capture(recipe.agent, recipe.env, [stage.method for stage in recipe.all_stages])
     return recipe
 
 

@@ -11,6 +11,7 @@ from etude.run.switching import same_component
 
 _MAY_CHANGE = (
     "steps",
+    "sinks",
     "eval.every",
     "checkpoint.",
     "hardware.",

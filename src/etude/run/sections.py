@@ -12,8 +12,10 @@ from etude.core.errors import UsageError, suggest
 from etude.core.loading import load
 from etude.data.records import read_text
 from etude.engine.settings import ModelSettings
+from etude.envs.outside import Outside
 from etude.envs.settings import ENVS, EnvSettings
 from etude.methods import METHODS, Method
+from etude.run.capturing import OUTSIDE
 
 DEFAULT_NAMES = {"agent": "history", "method": "gigpo"}
 NO_ENV = "none"
@@ -56,8 +58,8 @@ def parse_model(values: dict[str, Any]) -> ModelSettings:
 def parse_env(values: dict[str, Any]) -> EnvSettings:
     if "name" not in values:
         raise UsageError(f"No environment is named. Set env to one of {', '.join(ENVS)}, or to file.py:Name.")
-    if values["name"] == NO_ENV:
-        return EnvSettings.around(Env, values, "env")
+    if values["name"] in (NO_ENV, OUTSIDE):
+        return EnvSettings.around(Env if values["name"] == NO_ENV else Outside, values, "env")
     if (spelt := str(values["name"]).replace("-", "_")) in ENVS:
         values = {**values, "name": spelt}
     target = load(str(values["name"]), "env", ENVS)

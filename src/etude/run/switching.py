@@ -8,6 +8,7 @@ from etude.agents.settings import AgentSettings
 from etude.core.errors import UsageError
 from etude.envs.settings import EnvSettings
 from etude.run import layers
+from etude.run.capturing import CAPTURE, OUTSIDE
 from etude.run.layers import Layer
 from etude.run.sections import (
     DEFAULT_NAMES,
@@ -40,6 +41,10 @@ def same_component(a: Any, b: Any) -> bool:
 
 def laid_over(base: Layer, overrides: Layer) -> Layer:
     """Another method takes away what the old one implied, and brings what it implies itself."""
+    base, overrides = (
+        layers.merge({"agent": CAPTURE, "env": OUTSIDE}, each) if layers.captures(each) else each
+        for each in (base, overrides)
+    )
     old = layers.get(base, "method", "name") or DEFAULT_NAMES["method"]
     new = layers.get(overrides, "method", "name") or old
     if not same_component(old, new):

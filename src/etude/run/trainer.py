@@ -13,6 +13,7 @@ from etude.collect.runner import Runner
 from etude.core.episode import Episode
 from etude.core.policy import ACTOR, REFERENCE, Sampler
 from etude.core.seeds import derive
+from etude.core.update import Update
 from etude.data.episodes import read_episode_file, write_episodes
 from etude.data.tasks import Passes, Tasks
 from etude.engine.engine import Engine
@@ -70,8 +71,11 @@ class Trainer:
         """Finish the step and return its metrics."""
         context = self._context
         collected, sampled = time.perf_counter(), context.sampling
+        context.notebook.know_all(episodes)
         for update in self._method.updates(episodes, context):
-            context.reports.append(self.learner.update(update))
+            context.reports.append(report := self.learner.update(update))
+            if isinstance(update, Update) and not report.skipped:
+                context.notebook.learned(update)
         figures = update_figures(context.reports)
         if figures["gap"] is None:
             figures["gap"] = context.measure_gap()
@@ -97,6 +101,10 @@ class Trainer:
             **figures,
             **context.figures,
         }
+
+    def noted(self, episodes: list[Episode]) -> list[Episode]:
+        """With what the step that was just finished made of their turns."""
+        return self._context.notebook.noted(episodes, self.engine.chat.piece)
 
     def save(self, folder: Path) -> None:
         save_state(folder, self.engine.weights, self.learner.optimizers)

@@ -6,7 +6,7 @@ from typing import Any
 
 from etude.core.extras import need, need_program
 
-_FLAGS = (
+FLAGS = (
     "--headless",
     "--disable-gpu",
     "--no-first-run",
@@ -40,7 +40,7 @@ class Browsers:
         options = self._selenium.ChromeOptions()
         options.binary_location = self._chromium
         # Chromium refuses to start as root with its sandbox on.
-        for flag in [*_FLAGS, *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)]:
+        for flag in [*FLAGS, *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)]:
             options.add_argument(flag)
         browser = self._selenium.Chrome(options, self._selenium.ChromeService(self._driver))
         self._all.append(browser)

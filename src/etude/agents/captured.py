@@ -1,0 +1,107 @@
+"""An agent that was written against OpenAI's or Anthropic's API, and that knows nothing of Etude."""
+
+import asyncio
+import json
+import os
+import shlex
+import signal
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from etude.core.calls import parse_json
+from etude.core.env import EnvHandle
+from etude.core.errors import RunError
+from etude.core.loading import load
+from etude.core.policy import OutsideHandle, Policy
+from etude.core.threads import CallThread
+from etude.serve.gateway import Gateway, Line
+from etude.serve.outcome import outcome_of
+
+TAIL_BYTES = 2**16
+# How long a program's children may keep its output open after it has ended.
+LINGER_SECONDS = 1.0
+
+
+async def capture(
+    env: EnvHandle, policy: Policy, *, function: str | None = None, command: str | None = None
+) -> None:
+    """Runs your own function or program, which calls the model over HTTP and reports its reward."""
+    if not isinstance(env, OutsideHandle):
+        return  # It cannot be replayed.
+    task = {**env.task.data, "id": env.task.id, "seed": env.task.seed}
+    with Gateway.here().line(env) as line:
+        try:
+            result = await (_call(function, task, line) if function else _run(command or "", task, line))
+        except Exception:
+            # Giving up at a limit is the agent's own doing, and is scored.
+            if not env.done:
+                raise
+            result = None
+    if (given := result if line.posted is None else line.posted) is not None:
+        env.finish(*outcome_of(given))
+    elif env.done:
+        env.finish(*outcome_of(0.0))
+    else:
+        raise RunError(
+            f"the agent gave no reward. It must {'return' if function else 'print'} one, or post it"
+        )
+
+
+async def _call(function: str, task: dict[str, Any], line: Line) -> Any:
+    thread = CallThread()
+    try:
+        return await thread.call(
+            partial(load(function, "agent.function"), task, base_url=line.url, api_key=line.key)
+        )
+    finally:
+        thread.stop()
+
+
+async def _run(command: str, task: dict[str, Any], line: Line) -> Any:
+    """What it printed last."""
+    process = await asyncio.create_subprocess_exec(
+        *shlex.split(command),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+        env=_variables(line),
+        start_new_session=True,
+    )
+    assert process.stdin and process.stdout and process.stderr
+    tails = [asyncio.create_task(_tail(stream)) for stream in (process.stdout, process.stderr)]
+    try:
+        process.stdin.write(json.dumps(task).encode() + b"\n")
+        process.stdin.close()
+        # `wait` would also wait for the pipes, which a child may hold.
+        while process.returncode is None and not all(tail.done() for tail in tails):
+            await asyncio.wait(tails, timeout=LINGER_SECONDS)
+        if process.returncode is None:
+            await process.wait()
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+        await asyncio.wait(tails, timeout=LINGER_SECONDS)
+    printed, complaint = await asyncio.gather(*tails)
+    if process.returncode:
+        raise RunError(f"the agent's command ended with status {process.returncode}: {complaint[-500:]}")
+    return parse_json(printed.rpartition("\n")[2])
+
+
+async def _tail(stream: asyncio.StreamReader) -> str:
+    tail = b""
+    while chunk := await stream.read(TAIL_BYTES):
+        tail = (tail + chunk)[-TAIL_BYTES:]
+    return tail.decode("utf-8", "replace").strip()
+
+
+def _variables(line: Line) -> dict[str, str]:
+    direct = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy"), os.environ.get("NO_PROXY")]))
+    return {
+        **{name: value for name, value in os.environ.items() if name != "ANTHROPIC_AUTH_TOKEN"},
+        **dict.fromkeys(["OPENAI_BASE_URL", "OPENAI_API_BASE"], line.url),
+        "ANTHROPIC_BASE_URL": line.url.removesuffix("/v1"),
+        **dict.fromkeys(["OPENAI_API_KEY", "ANTHROPIC_API_KEY"], line.key),
+        "ETUDE_REWARD_URL": f"{line.url}/reward",
+        **dict.fromkeys(["NO_PROXY", "no_proxy"], direct),
+    }

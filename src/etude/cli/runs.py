@@ -1,0 +1,114 @@
+"""The commands that use finished or running runs: view, compare and serve."""
+
+import os
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from etude.cli.common import Checkpoint, Json, Settings, Traceback, show, working
+from etude.core.errors import UsageError
+
+app = typer.Typer()
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of them.")]
+TOKEN_VARIABLE = "ETUDE_SERVE_TOKEN"
+
+
+@app.command()
+def view(
+    runs: Runs,
+    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 0,
+    export: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one HTML file instead.")] = None,
+    browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
+    traceback: Traceback = False,
+) -> None:
+    """Look at runs in a browser: curves, findings, episodes and the credit of each turn."""
+    screen = sys.stdout
+    with working(traceback):
+        from etude.run import files
+        from etude.run.folder import run_folders
+        from etude.run.progress import Progress
+        from etude.view.document import report
+        from etude.view.overview import overview
+        from etude.view.server import Viewer
+
+        paths = [folder.path for folder in run_folders(runs)]
+        if export and export.suffix.lower() not in (".html", ".htm"):
+            raise UsageError(f"--export is {export}, but must name an .html file.")
+        for run in map(overview, paths):
+            for finding in run["findings"]:
+                Progress().warn("{name}, last at step {last}: {message}".format(name=run["name"], **finding))
+        if export:
+            files.write_text(export, report(paths))
+            print(f"Wrote {export}", file=screen)
+            return
+        with Viewer(paths, port) as viewer, suppress(KeyboardInterrupt):
+            print(viewer.url, file=screen, flush=True)
+            if browser and screen.isatty():
+                _open(viewer.url)
+            viewer.serve_forever()
+
+
+@app.command()
+def compare(
+    runs: Runs,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also draw an .svg, .png or .pdf.")
+    ] = None,
+    as_json: Json = False,
+    traceback: Traceback = False,
+) -> None:
+    """Set runs against the first on the same held-out tasks. Runs that differ only by seed are one row."""
+    with working(traceback):
+        from etude.run.comparison import run_comparison
+        from etude.view.comparing import check_picture, describe_comparison, plot_comparison
+
+        if plot:
+            check_picture(plot)
+        rows = run_comparison(runs)
+        if plot:
+            plot_comparison(rows, plot)
+    show(list(map(asdict, rows)), describe_comparison(rows), as_json)
+
+
+@app.command()
+def serve(
+    target: Annotated[str, typer.Argument(metavar="RUN_OR_MODEL")],
+    settings: Settings = None,
+    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    token: Annotated[
+        str | None, typer.Option(envvar=TOKEN_VARIABLE, help="Clients send it as their key.")
+    ] = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Add the traffic to a .jsonl file.")
+    ] = None,
+    checkpoint: Checkpoint = None,
+    traceback: Traceback = False,
+) -> None:
+    """Serve a run or a model to OpenAI's and Anthropic's clients."""
+    screen = sys.stdout
+    with working(traceback):
+        from etude.run.layers import from_arguments
+        from etude.run.serving import ServeSettings, run_serving
+
+        where = ServeSettings(host=host, port=port, token=token, record=record)
+        run_serving(
+            target,
+            checkpoint,
+            from_arguments(settings or []),
+            where,
+            lambda url: print(url, file=screen, flush=True),
+        )
+
+
+def _open(url: str) -> None:
+    """Without a display, the browser would be one that takes over the terminal."""
+    if sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
+        import threading
+        import webbrowser
+
+        threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()

@@ -1,0 +1,109 @@
+"""`etude serve`: a run or a model behind OpenAI's and Anthropic's routes."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+from etude.core.errors import UsageError
+from etude.core.extras import need
+from etude.core.hosts import is_loopback
+from etude.core.settings import Settings
+from etude.engine.settings import HardwareSettings, ModelSettings
+from etude.run import layers
+from etude.run.folder import RunFolder
+from etude.run.front_desk import FrontDesk
+from etude.run.layers import Layer
+from etude.run.progress import Progress
+from etude.run.sections import parse_model
+from etude.run.startup import is_local, report_fallback
+from etude.run.traffic import Traffic
+from etude.serve.http import listen, serve
+from etude.serve.routes import route
+
+
+class ServeSettings(Settings):
+    host: str = "127.0.0.1"
+    port: int = 8000
+    token: str | None = None
+    record: Path | None = None
+
+
+def run_serving(
+    target: str,
+    checkpoint: str | None,
+    overrides: Layer,
+    settings: ServeSettings,
+    ready: Callable[[str], None],
+) -> None:
+    """Until it is interrupted. `ready` is given the base URL."""
+    need("uvicorn", "serve")
+    if not settings.token and not is_loopback(settings.host):
+        raise UsageError(f"Serving on {settings.host} needs a token. Set ETUDE_SERVE_TOKEN, or give --token.")
+    model, hardware, temperature, saved = _what_to_serve(target, checkpoint, overrides)
+    progress = Progress()
+    traffic = Traffic(_appendable(settings.record), progress.warn) if settings.record else None
+    with ExitStack() as stack:
+        listener = stack.enter_context(listen(settings.host, settings.port))
+
+        from etude.engine.engine import Engine
+        from etude.engine.sampler import LocalSampler
+        from etude.engine.state import load_state
+
+        engine = Engine(model, hardware)
+        report_fallback(engine, progress)
+        if saved:
+            load_state(saved, engine.weights)
+        desk = FrontDesk(Path(target).resolve().name, temperature, settings.token, traffic)
+        loop = asyncio.new_event_loop()
+
+        def attend() -> None:
+            with asyncio.Runner(loop_factory=lambda: loop):
+                tasks = [loop.create_task(serve(listener, partial(route, session_for=desk.session_for)))]
+                tasks += [loop.create_task(traffic.keep())] if traffic else []
+                loop.run_forever()
+
+        thread = threading.Thread(target=attend, name="etude-serve", daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(loop.call_soon_threadsafe, loop.stop)
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        sampler = LocalSampler(engine)
+        with suppress(KeyboardInterrupt):
+            ready(f"http://{host}:{listener.getsockname()[1]}/v1")
+            while True:
+                desk.work(sampler, loop)
+
+
+def _what_to_serve(
+    target: str, checkpoint: str | None, overrides: Layer
+) -> tuple[ModelSettings, HardwareSettings, float, Path | None]:
+    """None of a run's own code is loaded."""
+    if unknown := [
+        key for key in overrides if key not in ("model", "hardware") or not isinstance(overrides[key], dict)
+    ]:
+        raise UsageError(f"etude serve takes only model.* and hardware.* settings, not {unknown[0]!r}.")
+    saved, base = None, layers.merge(layers.of_export(Path(target)), {"model": target})
+    if Path(target, "run.json").is_file():
+        saved = RunFolder(Path(target)).checkpoint(checkpoint or "latest")
+        base = layers.from_file(Path(target, "recipe.toml"))
+    elif checkpoint:
+        raise UsageError(f"Only a run has checkpoints, and {target} is not a run folder.")
+    layer = layers.merge(base, overrides)
+    if not is_local(model := parse_model(layer["model"])):
+        raise UsageError(f"{model.name} has no weights here to serve.")
+    hardware = HardwareSettings.parse(layer.get("hardware", {}), "hardware")
+    return model, hardware, layers.get(layer, "agent", "temperature") or 1.0, saved
+
+
+def _appendable(file: Path) -> Path:
+    if file.suffix.lower() != ".jsonl":
+        raise UsageError(f"--record is {file}, but must name a .jsonl file.")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    except OSError as error:
+        raise UsageError(f"Cannot record to {file}: {error}") from None
+    return file

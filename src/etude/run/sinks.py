@@ -1,0 +1,88 @@
+"""Copies of a run's figures for TensorBoard and for Weights & Biases."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from etude.core.errors import describe
+from etude.core.extras import need
+from etude.core.seeds import derive
+from etude.run.folder import RunFolder
+from etude.run.layers import read_toml
+
+HELD_OUT = ("success", "success_of_all", "reward_mean", "reward_parts", "failed")
+
+
+class _TensorBoard:
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        writer = need("torch.utils.tensorboard", "tensorboard").SummaryWriter
+        # What a resume does again replaces what was logged before.
+        self._writer = writer(str(folder.path / "tensorboard"), purge_step=step + 1 if step else None)
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _Wandb:
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        path = folder.path.resolve()
+        name = folder.info.get("wandb") or f"{derive(str(path), (path / 'recipe.toml').stat().st_mtime_ns):x}"
+        folder.note(wandb=name)
+        config = read_toml(path / "recipe.toml")
+        self._run = need("wandb", "wandb").init(
+            id=name, name=path.name, dir=path, config=config, resume="allow"
+        )
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        self._run.log({**figures, "step": step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Sinks:
+    """One that fails is dropped with a warning, since the run folder has everything."""
+
+    def __init__(
+        self, names: tuple[str, ...], folder: RunFolder, step: int, warn: Callable[[str], None]
+    ) -> None:
+        self._warn = warn
+        self._open: dict[str, _TensorBoard | _Wandb] = {}
+        for name in dict.fromkeys(names):
+            try:
+                self._open[name] = (_Wandb if name == "wandb" else _TensorBoard)(folder, step)
+            except Exception as error:
+                warn(f"Not logging to {name}: {describe(error)}")
+
+    def step(self, metrics: Mapping[str, Any]) -> None:
+        self._log(metrics["step"], {key: value for key, value in metrics.items() if key != "step"}, "train")
+
+    def evaluation(self, result: Mapping[str, Any]) -> None:
+        self._log(result["step"], {key: result[key] for key in HELD_OUT}, "held_out")
+
+    def close(self) -> None:
+        for sink in self._open.values():
+            with suppress(Exception):
+                sink.close()
+
+    def _log(self, step: int, record: Mapping[str, Any], prefix: str) -> None:
+        for name, sink in list(self._open.items()):
+            try:
+                sink.log(step, dict(_numbers(record, prefix)))
+            except Exception as error:
+                del self._open[name]
+                self._warn(f"No longer logging to {name}: {describe(error)}")
+
+
+def _numbers(record: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+    for key, value in record.items():
+        if isinstance(value, Mapping):
+            yield from _numbers(value, f"{prefix}/{key}")
+        elif isinstance(value, int | float):
+            yield f"{prefix}/{key}", value

@@ -1,0 +1,80 @@
+"""The calls that `etude serve` answered, as episodes to train on."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from etude.collect.play import Play
+from etude.collect.record import Record
+from etude.core.env import Observation
+from etude.core.policy import ACTOR, Reply
+from etude.core.seeds import derive
+from etude.core.task import Task
+from etude.data.episodes import append_episode
+from etude.serve.calls import Call
+from etude.serve.ledger import Ledger
+from etude.serve.outcome import outcome_of
+
+IDLE_SECONDS = 600
+MAX_OPEN, MAX_TURNS = 1024, 256
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.record, self.ledger = Record({}), Ledger()
+        self.touched = time.monotonic()
+
+    def add(self, call: Call, reply: Reply) -> None:
+        self.record.open_turn(call.messages, call.choices, call.constraint, Observation(""))
+        self.record.answer(len(self.record.turns) - 1, reply, ACTOR)
+
+
+class Traffic:
+    """An episode is written when it gets its reward, has been idle for long, or must make room."""
+
+    def __init__(self, file: Path, warn: Callable[[str], None]) -> None:
+        self._file, self._warn = file, warn
+        self._open: dict[str, Recording] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._open
+
+    def recording(self, name: str) -> Recording:
+        if name in self._open and len(self._open[name].record.turns) >= MAX_TURNS:
+            self.close(name)
+        self._open[name] = found = self._open.pop(name, None) or Recording()
+        found.touched = time.monotonic()
+        if len(self._open) > MAX_OPEN:
+            self.close(next(iter(self._open)))
+        return found
+
+    def close(self, name: str, outcome: Any = None) -> None:
+        record = self._open.pop(name).record
+        if not (answered := record.answered()):
+            return
+        opening = record.turns[answered[0]].messages
+        record.start = Observation(str(opening[-1]["content"])[:100_000])
+        if outcome is not None:
+            record.finish(*outcome_of(outcome))
+        # Episodes that open alike are attempts at one task.
+        task = Task(f"{derive(repr(opening)):016x}", data={"episode": name})
+        episode = record.episode(
+            Play(task, 0, derive(task.id)), "agent_stopped" if outcome is None else "done", None
+        )
+        try:
+            append_episode(self._file, episode)
+        except OSError as error:
+            self._warn(f"The episode {name} was not recorded: {error}")
+
+    async def keep(self) -> None:
+        """Until it is cancelled, and then all are written."""
+        try:
+            while True:
+                await asyncio.sleep(IDLE_SECONDS / 10)
+                for name in [n for n, r in self._open.items() if time.monotonic() - r.touched > IDLE_SECONDS]:
+                    self.close(name)
+        finally:
+            for name in list(self._open):
+                self.close(name)

@@ -1,0 +1,145 @@
+"""Anthropic's messages."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from etude.core.constraint import ToolChoice
+from etude.serve.calls import (
+    MAX_STOPS,
+    OWN_FIELDS,
+    Answer,
+    Body,
+    Call,
+    Refusal,
+    constrained,
+    conversation,
+    field,
+    refuse_others,
+    texts,
+    usage,
+)
+
+_READ = (
+    "messages",
+    "system",
+    "model",
+    "max_tokens",
+    "stop_sequences",
+    "tools",
+    "tool_choice",
+    "output_config",
+)
+_IGNORED = ("metadata", "cache_control", "service_tier", "inference_geo")
+_NEUTRAL: dict[str, list[Any]] = {"top_p": [1], "thinking": [{"type": "disabled"}], "speed": ["standard"]}
+_CHOICES: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+_REASONS = {
+    "end": "end_turn",
+    "stop": "stop_sequence",
+    "length": "max_tokens",
+    "context": "model_context_window_exceeded",
+}
+_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+}
+
+
+def read(body: Body) -> Call:
+    refuse_others(body, (*_READ, "stream", "temperature", *_IGNORED, *OWN_FIELDS), _NEUTRAL)
+    if not (cap := field(body, "max_tokens", int, lambda cap: cap > 0)):
+        raise Refusal("'max_tokens' is required.", param="max_tokens")
+    system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
+    call = Call(
+        messages=conversation([*system, *(field(body, "messages", list) or [])]),
+        model=field(body, "model", str) or "",
+        max_tokens=cap,
+        stop=texts(body, "stop_sequences", MAX_STOPS),
+        temperature=field(body, "temperature", float, lambda heat: heat == 0 or 1e-4 <= heat <= 1),
+        stream=bool(field(body, "stream", bool)),
+    )
+    tools = field(body, "tools", list) or []
+    if any(not isinstance(tool, dict) or tool.get("type") not in (None, "custom") for tool in tools):
+        raise Refusal("'tools' may hold only your own tools, and none that a server runs.", param="tools")
+    choice = field(body, "tool_choice", dict, lambda given: str(given.get("type")) in _CHOICES) or {
+        "type": "auto"
+    }
+    output = field(body, "output_config", dict) or {}
+    refuse_others(output, ["format"], {})
+    form = field(output, "format", dict, lambda given: isinstance(given.get("schema"), dict)) or {}
+    offered = [{**tool, "parameters": tool.get("input_schema")} for tool in tools]
+    return constrained(call, body, offered, _CHOICES[choice["type"]], choice.get("name"), form.get("schema"))
+
+
+def whole(name: str, call: Call, answers: Sequence[Answer]) -> dict[str, Any]:
+    (answer,) = answers
+    text = [{"type": "text", "text": answer.reply.text}] if answer.reply.text or not answer.ids else []
+    return {**_message(name, call), "content": [*text, *_uses(answer)], **_ending(answer), **_usage(answers)}
+
+
+def opening(name: str, call: Call) -> Iterator[str]:
+    yield _event("message_start", message=_message(name, call))
+
+
+def more(name: str, call: Call, index: int, text: str, first: bool) -> Iterator[str]:
+    if first:
+        yield _event("content_block_start", index=0, content_block={"type": "text", "text": ""})
+    yield _event("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
+
+
+def closing(name: str, call: Call, answers: Sequence[Answer]) -> Iterator[str]:
+    (answer,) = answers
+    if not answer.reply.text and not answer.ids:
+        yield from more(name, call, 0, "", True)
+    if has_text := bool(answer.reply.text or not answer.ids):
+        yield _event("content_block_stop", index=0)
+    for index, block in enumerate(_uses(answer), int(has_text)):
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        yield _event("content_block_start", index=index, content_block={**block, "input": {}})
+        yield _event("content_block_delta", index=index, delta=delta)
+        yield _event("content_block_stop", index=index)
+    yield _event("message_delta", delta=_ending(answer), **_usage(answers))
+    yield _event("message_stop")
+
+
+def error(refusal: Refusal) -> dict[str, Any]:
+    kind = _ERRORS.get(refusal.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+
+
+def error_event(refusal: Refusal) -> str:
+    return _event("error", error=error(refusal)["error"])
+
+
+def models(name: str) -> dict[str, Any]:
+    model = {"type": "model", "id": name, "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    return {"data": [model], "has_more": False, "first_id": name, "last_id": name}
+
+
+def _message(name: str, call: Call) -> dict[str, Any]:
+    unfinished: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None, **_usage([])}
+    return {"id": name, "type": "message", "role": "assistant", "model": call.model, **unfinished}
+
+
+def _uses(answer: Answer) -> list[dict[str, Any]]:
+    return [
+        {"type": "tool_use", "id": name, "name": call.name, "input": call.arguments}
+        for name, call in zip(answer.ids, answer.reply.tool_calls, strict=True)
+    ]
+
+
+def _ending(answer: Answer) -> dict[str, Any]:
+    reason = "tool_use" if answer.ids else _REASONS[answer.reply.stop]
+    return {"stop_reason": reason, "stop_sequence": answer.reply.stop_string}
+
+
+def _usage(answers: Sequence[Answer]) -> dict[str, Any]:
+    return {"usage": dict(zip(("input_tokens", "output_tokens"), usage(answers), strict=True))}
+
+
+def _event(kind: str, **fields: Any) -> str:
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"

@@ -1,0 +1,1 @@
+"""Runs in a browser and in pictures. Private: import from `etude`."""

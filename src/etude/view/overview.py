@@ -1,0 +1,88 @@
+"""A run's curves and findings. A recipe is read as text, so viewing a run never runs its code."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import RunError
+from etude.run.findings import findings_of
+from etude.run.folder import RunFolder
+from etude.run.layers import read_toml
+
+MAX_POINTS = 400
+_HELD_OUT = ("step", "episodes", "failed", "success", "success_interval", "reward_mean")
+
+
+def within(root: Path, *parts: str) -> Path:
+    """A link in a run folder may not lead out of it."""
+    if not (path := root.joinpath(*parts)).resolve().is_relative_to(root.resolve()):
+        raise RunError(f"{'/'.join(parts)} leads out of the run folder.")
+    return path
+
+
+def stamp(root: Path) -> str:
+    """Changes when the overview does."""
+    files = (within(root, name) for name in ("run.json", "metrics.jsonl", "evaluations.jsonl"))
+    return repr([(f.stat().st_mtime_ns, f.stat().st_size) for f in files if f.exists()])
+
+
+def overview(root: Path) -> dict[str, Any]:
+    version, folder = stamp(root), RunFolder(root)
+    steps, recipe = folder.metrics(), read_toml(within(root, "recipe.toml"))
+    rows, episodes, seconds = [], 0, 0.0
+    for step in steps:
+        episodes, seconds = episodes + step["episodes"], seconds + step["seconds"]
+        rows.append({**_numbers(step), "total_episodes": episodes, "total_seconds": seconds})
+    totals = {row["step"]: row for row in rows}
+    held_out = [
+        {key: result[key] for key in _HELD_OUT}
+        | {key: totals.get(step, {}).get(key, 0) for key in ("total_episodes", "total_seconds")}
+        for step, result in folder.evaluations().items()
+    ]
+    sampling, learning = (
+        math.fsum(step[key] for step in steps) for key in ("seconds_sample", "seconds_learn")
+    )
+    env = recipe["agent"].get("function") or recipe["agent"].get("command") or recipe["env"]["name"]
+    return {
+        "name": root.resolve().name,
+        "stamp": version,
+        "state": folder.info.get("state"),
+        "error": folder.info.get("error"),
+        "method": " → ".join(stage["name"] for stage in (*recipe.get("stages", ()), recipe["method"])),
+        "env": env.rpartition("/")[2],
+        "model": recipe["model"]["name"].rpartition("/")[2],
+        "steps": len(steps),
+        "episodes": episodes,
+        "time": {
+            "sampling": sampling,
+            "updates": learning,
+            "environments": max(seconds - sampling - learning, 0),
+        },
+        "curves": _thinned(rows),
+        "held_out": held_out,
+        "random_success": folder.info.get("random_success"),
+        "findings": findings_of(steps),
+    }
+
+
+def _numbers(step: dict[str, Any]) -> dict[str, float]:
+    parts = {f"reward: {name}": value for name, value in step["reward_parts"].items()}
+    given = {**step, **(parts if len(parts) > 1 or "reward: reward" not in parts else {})}
+    return {key: v for key, v in given.items() if isinstance(v, int | float) and math.isfinite(v)}
+
+
+def _thinned(rows: Sequence[dict[str, float]]) -> dict[str, list[float | None]]:
+    """Columns. A long run's points are means over several steps, placed at the last."""
+    size = max(math.ceil(len(rows) / MAX_POINTS), 1)
+    chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def point(chunk: Sequence[dict[str, float]], key: str) -> float | None:
+        values = [row[key] for row in chunk if key in row]
+        if key == "step" or key.startswith("total_"):
+            return values[-1]
+        return sum(values) / len(values) if values else None
+
+    return {
+        key: [point(chunk, key) for chunk in chunks] for key in dict.fromkeys(k for row in rows for k in row)
+    }
