@@ -24,19 +24,21 @@ EXAMPLE = load_module(str(FOLDER / "parcels_openai.py"), "example")
 async def direct(env: etude.EnvHandle, policy: etude.Policy) -> None:
     depot = EXAMPLE.Depot(env.task.seed)
     messages = [{"role": "user", "content": depot.question}]
-    for number, choice in enumerate(("required", "required", "none"), 1):
-        reply = await policy(messages, tools=EXAMPLE.TOOLS, tool_choice=choice)
+    for number in (1, 2, 3):
+        reply = await policy(messages, tools=EXAMPLE.TOOLS, tool_choice="auto")
+        if not reply.tool_calls:
+            break
         for call in reply.tool_calls:
             name, function = f"call{number:05d}", {"name": call.name, "arguments": dump(call.arguments)}
             messages += [
                 {
                     "role": "assistant",
-                    "content": "",
+                    "content": reply.text,
                     "tool_calls": [{"id": name, "type": "function", "function": function}],
                 },
                 {"role": "tool", "tool_call_id": name, "content": depot.call(call.name, call.arguments)},
             ]
-    outcome = depot.outcome(reply.text)
+    outcome = depot.outcome("" if reply.tool_calls else reply.text)
     env.finish(None, etude.Step(etude.Observation(""), outcome["reward"], True, outcome["success"]))
 
 

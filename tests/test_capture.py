@@ -253,6 +253,7 @@ def test_limits_are_errors_to_the_agent_and_endings_that_are_scored():
     (episode,) = capture(endless, **{"env.max_turns": 3})
     assert (episode.ending, len(episode.turns), episode.failed) == ("max_turns", 3, False)
     (episode,) = capture(wordy, sampler=LocalSampler(tiny.engine(max_context=64)), **{"agent.max_tokens": 3})
+    assert episode.ending == "done"
     assert episode.success and [len(turn.reply.tokens.reply_ids) for turn in episode.turns] == [3, 1]
     (episode,) = capture(lambda task, base_url, api_key: time.sleep(5), **{"env.timeout": 0.2})
     assert episode.ending == "timeout"

@@ -33,7 +33,7 @@ def with_critic(body="adapter", **settings):
     engine = tiny.engine(roles=roles, **settings)
     generator = torch.Generator().manual_seed(2)
     for weight in engine.weights["critic"].values():
-        weight.data += 0.03 * torch.randn(weight.shape, generator=generator) * weight.any().logical_not()
+        weight.data += 0.03 * torch.randn(weight.shape, generator=generator).to(weight) * ~weight.any()
     engine.weights["critic"]["value_head.scale"].data.zero_()
     engine.critics.calibrate("critic", PROBES)
     return engine, Learner(engine, roles, 1e-3)
@@ -115,6 +115,14 @@ def test_what_a_critic_cannot_hold_loses_its_start():
     engine, _ = with_critic(max_context=128)
     long, cut = (Probe("q", (5, 6, 7) * 70, (8, 9), (2,)), Probe("q", (5, 6, 7) * 42, (8, 9), (2,)))
     assert engine.values("critic", [long]) == engine.values("critic", [cut])
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+@pytest.mark.parametrize("body", ["adapter", "head"])
+def test_a_device_gives_a_critic_the_cpus_values_and_gradients(body, device):
+    tiny.require(device)
+    found, expected = outcome(BradleyTerry(), body, device=device), outcome(BradleyTerry(), body)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-2, check_device=False)
 
 
 def encoder():

@@ -53,12 +53,12 @@ class Depot:
 def run(task, base_url, api_key):
     client, depot = CLIENT.with_options(base_url=base_url, api_key=api_key), Depot(task["seed"])
     messages = [{"role": "user", "content": depot.question}]
-    for choice in ("required", "required", "none"):
-        reply = client.chat.completions.create(
-            model="any", messages=messages, tools=TOOLS, tool_choice=choice
-        )
+    for _ in range(3):
+        reply = client.chat.completions.create(model="any", messages=messages, tools=TOOLS)
         messages.append(message := reply.choices[0].message)
-        for call in message.tool_calls or ():
+        if not message.tool_calls:
+            return depot.outcome(message.content)
+        for call in message.tool_calls:
             result = depot.call(call.function.name, json.loads(call.function.arguments))
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
-    return depot.outcome(message.content or "")
+    return depot.outcome("")

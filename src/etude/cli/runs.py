@@ -2,10 +2,11 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -30,7 +31,6 @@ def view(
     with working(traceback):
         from etude.run import files
         from etude.run.folder import run_folders
-        from etude.run.progress import Progress
         from etude.view.document import report
         from etude.view.overview import overview
         from etude.view.server import Viewer
@@ -38,14 +38,13 @@ def view(
         paths = [folder.path for folder in run_folders(runs)]
         if export and export.suffix.lower() not in (".html", ".htm"):
             raise UsageError(f"--export is {export}, but must name an .html file.")
-        for run in map(overview, paths):
-            for finding in run["findings"]:
-                Progress().warn("{name}, last at step {last}: {message}".format(name=run["name"], **finding))
         if export:
+            _tell_findings(map(overview, paths))
             files.write_text(export, report(paths))
             print(f"Wrote {export}", file=screen)
             return
         with Viewer(paths, port) as viewer, suppress(KeyboardInterrupt):
+            _tell_findings(viewer.overviews())
             print(viewer.url, file=screen, flush=True)
             if browser and screen.isatty():
                 _open(viewer.url)
@@ -103,6 +102,14 @@ def serve(
             where,
             lambda url: print(url, file=screen, flush=True),
         )
+
+
+def _tell_findings(overviews: Iterable[dict[str, Any]]) -> None:
+    from etude.run.progress import Progress
+
+    for run in overviews:
+        for finding in run["findings"]:
+            Progress().warn(f"{run['name']}, last at step {finding['last']}: {finding['message']}")
 
 
 def _open(url: str) -> None:

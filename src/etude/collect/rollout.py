@@ -115,9 +115,12 @@ class Rollout:
             self._end("max_turns")
             raise RunError(f"The episode has made its {limit} calls (env.max_turns).")
         try:
-            return await self._turn(messages, choices, constraint, min(max_tokens or cap, cap), stop)
+            reply = await self._turn(messages, choices, constraint, min(max_tokens or cap, cap), stop)
         except _Over as over:
             raise over.args[0] if over.args else RunError(f"The episode has failed: {self._error}") from None
+        if self._ending == "context":  # The agent has shortened its prompt.
+            self._ending = None
+        return reply
 
     def withdraw(self, reply: Reply) -> None:
         self._record.withdraw(reply)

@@ -33,6 +33,8 @@ class ValueHeads(nn.Module):
 
     @torch.no_grad()
     def calibrate(self, features: Tensor, is_q: Tensor) -> None:
+        if not features.isfinite().all():
+            return
         for row, chosen in enumerate((~is_q, is_q)):
             sample = features[chosen] if chosen.any() else features
             # A batch of one state says nothing of how states vary.

@@ -1,5 +1,6 @@
 """`etude compare`: runs side by side on their last evaluations. Runs that differ only by seed are one row."""
 
+import hashlib
 import json
 import statistics
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from etude.core.errors import RunError, UsageError
 from etude.run import layers
 from etude.run.folder import RunFolder, run_folders, step_name
 from etude.run.intervals import paired_difference, wilson_interval
+from etude.run.sources import SOURCES
 
 # These change neither what a run learns nor how it is measured.
 _BESIDE_THE_POINT = ("seed", "sinks", "checkpoint.", "hardware.", "eval.every")
@@ -69,10 +71,13 @@ def _read(folder: RunFolder) -> _Run:
     layer = layers.read_toml(folder.path / "recipe.toml")
     settings = {k: v for k, v in layers.flatten(layer) if not k.startswith(_BESIDE_THE_POINT)}
     env = {key: value for key, value in layer["env"].items() if key not in _HOSTING}
-    ground = json.dumps([env, folder.info["tasks"], evaluations[step]["setup"]["env_version"]], default=str)
-    return _Run(
-        folder, {**settings, "steps": step}, {t: statistics.fmean(w) for t, w in wins.items()}, ground
-    )
+    # Seeds mean whatever a captured agent makes of them.
+    agent = [layer["agent"].get(key) for key in ("function", "command")] * (folder.info["tasks"] == "seeds")
+    ground = [env, folder.info["tasks"], evaluations[step]["setup"]["env_version"], layer.get("judge"), agent]
+    code = b"".join(file.read_bytes() for file in sorted((folder.path / SOURCES).rglob("*.py")))
+    settings |= {"steps": step, "code": hashlib.sha256(code).hexdigest()[:6]}
+    by_task = {task: statistics.fmean(own) for task, own in wins.items()}
+    return _Run(folder, settings, by_task, json.dumps(ground, default=str))
 
 
 def _labels(rows: list[list[_Run]]) -> list[str]:

@@ -41,6 +41,10 @@ class Notebook:
         def with_notes(turn: Turn) -> Turn:
             trained, advantages = self._trained.get(_key(turn), (None, ()))
             tokens = turn.reply.tokens or trained
+            if (
+                tokens and trained and tokens.reply_ids != trained.reply_ids
+            ):  # The same text, split otherwise.
+                trained, advantages = None, ()
             notes = Notes(
                 tuple(map(piece, tokens.reply_ids)) if tokens else (),
                 trained.decisions if trained else (),
