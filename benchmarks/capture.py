@@ -25,8 +25,8 @@ async def direct(env: etude.EnvHandle, policy: etude.Policy) -> None:
     depot = EXAMPLE.Depot(env.task.seed)
     messages = [{"role": "user", "content": depot.question}]
     for number in (1, 2, 3):
-        reply = await policy(messages, tools=EXAMPLE.TOOLS, tool_choice="auto")
-        if not reply.tool_calls:
+        reply = await policy(messages, tools=EXAMPLE.TOOLS, tool_choice="required")
+        if answers := [call.arguments["text"] for call in reply.tool_calls if call.name == "answer"]:
             break
         for call in reply.tool_calls:
             name, function = f"call{number:05d}", {"name": call.name, "arguments": dump(call.arguments)}
@@ -38,7 +38,7 @@ async def direct(env: etude.EnvHandle, policy: etude.Policy) -> None:
                 },
                 {"role": "tool", "tool_call_id": name, "content": depot.call(call.name, call.arguments)},
             ]
-    outcome = depot.outcome("" if reply.tool_calls else reply.text)
+    outcome = depot.outcome("".join(answers))
     env.finish(None, etude.Step(etude.Observation(""), outcome["reward"], True, outcome["success"]))
 
 

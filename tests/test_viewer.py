@@ -137,7 +137,7 @@ def test_episodes_are_found_and_shown_as_text_as_a_tree_and_side_by_side(runs, p
         assert all(word in page.texts(".episode")[0] for word in ("value ", "advantage ", "cost -0.3"))
         page.click(".tabs button", "Tree")
         openings = page.wait(".pane > .tree > li > .node:first-child b")
-        assert sorted(openings) == sorted({episode.turns[0].reply.text for episode in group})
+        assert sorted(openings) == sorted({f"→ {episode.turns[0].reply.text}" for episode in group})
         page.enter("text", "")
         page.enter("step", "")
         page.enter("split", "test")

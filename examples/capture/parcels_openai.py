@@ -25,6 +25,7 @@ def tool(name, description, **properties):
 TOOLS = [
     tool("find_van", "Which van carries a parcel.", parcel={"type": "integer"}),
     tool("find_town", "Which town a van is in.", van={"type": "string", "enum": VANS}),
+    tool("answer", "Give your final answer.", text={"type": "string"}),
 ]
 
 
@@ -36,13 +37,12 @@ class Depot:
         self.question, self.lookups = f"Which town is parcel {self.parcel} in?", set()
 
     def call(self, name, arguments):
-        if arguments in ({"parcel": self.parcel}, {"van": self.van}):
+        if (name, arguments) in (("find_van", {"parcel": self.parcel}), ("find_town", {"van": self.van})):
             self.lookups.add(name)
         if name == "find_town":
-            return self.towns[arguments["van"]]
-        return (
-            f"It is in the {self.van} van." if arguments["parcel"] == self.parcel else "Error: no such parcel"
-        )
+            return self.towns.get(str(arguments.get("van")), "Error: no such van")
+        known = arguments.get("parcel") == self.parcel
+        return f"It is in the {self.van} van." if known else "Error: no such parcel"
 
     def outcome(self, answer):
         right = answer.strip() == self.towns[self.van]
@@ -54,11 +54,13 @@ def run(task, base_url, api_key):
     client, depot = CLIENT.with_options(base_url=base_url, api_key=api_key), Depot(task["seed"])
     messages = [{"role": "user", "content": depot.question}]
     for _ in range(3):
-        reply = client.chat.completions.create(model="any", messages=messages, tools=TOOLS)
+        reply = client.chat.completions.create(
+            model="any", messages=messages, tools=TOOLS, tool_choice="required"
+        )
         messages.append(message := reply.choices[0].message)
-        if not message.tool_calls:
-            return depot.outcome(message.content)
-        for call in message.tool_calls:
-            result = depot.call(call.function.name, json.loads(call.function.arguments))
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+        for call in message.tool_calls or ():
+            name, arguments = call.function.name, json.loads(call.function.arguments)
+            if name == "answer":
+                return depot.outcome(arguments["text"])
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": depot.call(name, arguments)})
     return depot.outcome("")

@@ -43,8 +43,8 @@ function findings(runs) {
       h(
         "li",
         h("b", { style: `color:${colour(index)}` }, run.name),
-        h("span.quiet", count > 1 ? ` ${count} steps from ${first} to ${last} ` : ` step ${last} `),
-        message,
+        h("span", message),
+        h("span.chip", count > 1 ? `${count} of steps ${first} to ${last}` : `step ${last}`),
       ),
     ),
   );

@@ -36,6 +36,7 @@ function tabs(labels, chosen, choose) {
 const colour = (run) => `var(--run${run % 8})`;
 const percent = (share) => (share === null ? "-" : `${+(100 * share).toFixed(1)}%`);
 const mean = (values) => (values.length ? values.reduce((a, b) => a + b) / values.length : null);
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const problem = (error) => h("p.problem", error.message ?? error);
 
 function number(value) {

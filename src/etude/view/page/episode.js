@@ -39,9 +39,10 @@ function tokens(turn) {
 
 function turnView(turn, index) {
   const value = turn.notes?.value ?? null;
+  const kept = turn.kept ? `, keeping ${counted(turn.kept, "message")}` : "";
   return h(
     ".turn",
-    index > 0 && !turn.continues && h("p.quiet.small.fresh", turn.kept ? `New prompt, keeping its first ${turn.kept === 1 ? "message" : `${turn.kept} messages`}` : "New prompt"),
+    index > 0 && !turn.continues && h("p.quiet.small.fresh", `New prompt${kept}`),
     news(turn).map((message) => h(".message", h("span.role", message.role), h(".text", content(message)))),
     h(
       ".message.reply",

@@ -44,7 +44,7 @@ function episodesTab(runs) {
       for (const other of list.children) other.setAttribute("aria-pressed", other === row);
       look({ run, entry }, state.way);
     }
-    const figures = `step ${entry.step} · ${entry.length} turns · reward ${number(entry.reward)}`;
+    const figures = `step ${entry.step} · ${counted(entry.length, "turn")} · reward ${number(entry.reward)}`;
     const row = h("button.entry", { onclick: choose }, h("b", entry.task_id), outcome(entry), h("span.quiet.small", figures));
     return row;
   }

@@ -17,14 +17,17 @@ function treeNode(episodes, depth, parting, open) {
   const ended = episodes.filter((episode) => episode.turns.length === depth + 1);
   return h(
     `button.node${parting ? ".parting" : ""}`,
-    { onclick: () => open(episodes[0]), title: seen },
+    { onclick: () => open(episodes[0]), title: `${seen}\n→ ${turns[0].reply}` },
     h("span.quiet.depth", depth + 1),
-    h("b", turns[0].reply),
     h("span.quiet.seen", seen.split("\n").at(-1)),
-    parting && h("span.chip", `${episodes.length} × reward ${number(mean(episodes.map((e) => e.reward)))}`),
-    ended.slice(0, 1).map(outcome),
-    value !== null && h("span.chip", `value ${number(value)}`),
-    credit !== null && signed("advantage", credit),
+    h("b", `→ ${turns[0].reply}`),
+    h(
+      "span.chips",
+      parting && h("span.chip", `${episodes.length} × reward ${number(mean(episodes.map((e) => e.reward)))}`),
+      ended.slice(0, 1).map(outcome),
+      value !== null && h("span.chip", `value ${number(value)}`),
+      credit !== null && signed("advantage", credit),
+    ),
   );
 }
 
