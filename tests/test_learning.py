@@ -43,6 +43,8 @@ OWN = {
     "outcome_model": {"eval.best_of": 16},
     "step_model": {"eval.candidates": 16},
     "sweet_rl": {"method.learning_rate": 0.001, "method.epochs": 4},
+    # Its stop on KL leaves it one update a step.
+    "twosome": {"method.learning_rate": 0.001, "steps": 60},
     "ipr": {"method.temperature": 1.0},
     "paprika": {"method.learning_rate": 0.001},
 }

@@ -122,6 +122,7 @@ def test_kl_is_charged_to_each_token_and_a_forced_turn_passes_its_reward_back():
     context = Tables()
     context.logprobs = lambda role, turns: [[-2.0] * len(each.decisions) for each in turns]
     assert raw("ppo", played(("s", "ab"), forced), context=context, kl=0.1) == [pytest.approx([0.8, 0.9])]
+    assert (context.figures["return_mean"], context.figures["explained_variance"]) == (1, None)
 
 
 def test_a_batch_with_no_reward_at_all_is_not_whitened():

@@ -120,7 +120,7 @@ def test_choosing_without_a_fit_scorer_is_refused():
 
 def test_agent_prm_fits_mean_returns_and_prefers_by_them_without_the_environment():
     assert visit_means([(["early", "late"], True)], 0.5) == {"early": 0.75, "late": 1}
-    offers = iter("ba")
+    offers = iter("ba" + "aa" * 4)
     context = Tables(lambda request: next(offers), rate=1.0)
     episodes = [played(("s", "a", reward)) for reward in (1.0, 1.0, 1.0, 0.0)] + [played(("s", "b"))]
     (update,) = context.run(method_of("agent_prm", gamma=1), episodes)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
+from transformers.utils import logging
 
 from etude.core.errors import UsageError
 from etude.core.value import Probe
@@ -20,6 +21,9 @@ class Encoder:
     """It embeds a prompt and a reply apart, each as the mean of its states. Long texts lose their start."""
 
     def __init__(self, name: str, chat: Chat, hardware: Hardware) -> None:
+        # Transformers would list the checkpoint's own heads, which are of no use here.
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left")
             with no_progress_bars():
@@ -27,6 +31,8 @@ class Encoder:
         except (OSError, ValueError) as error:
             reason = str(error).strip().splitlines()[0]
             raise UsageError(f"Could not load the critic's encoder {name!r}: {reason}") from error
+        finally:
+            logging.set_verbosity(verbosity)
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
         self._chat, self._hardware = chat, hardware
         self._limit = min(MAX_TOKENS, getattr(self.model.config, "max_position_embeddings", MAX_TOKENS))

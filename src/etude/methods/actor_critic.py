@@ -68,9 +68,12 @@ class ActorCritic(Privileged, ClippedMethod):
         played = [episode for group in groups for episode in group]
         chains = [[self._steps(e, chain, context) for chain in self.chains(e)] for e in played]
         steps = [step for own in chains for chain in own for step in chain]
+        # Without the KL, whose tiny variance would be all that there is to explain once rewards tie.
+        realised = [value for own in chains for chain in own for value in self._returns(chain)]
         if self.kl and self.kl_in == "reward":
             self._charge_kl(steps, context)
         self._estimate_all(played, chains, context)
+        context.figures.update(accuracy("v", [value for step in steps for value in step.values], realised))
         targets = [
             [Target(s.probe, [[a + v] for a, v in zip(s.advantages, s.values, strict=True)], 0.5, 0, old)]
             for s in steps
@@ -113,7 +116,6 @@ class ActorCritic(Privileged, ClippedMethod):
             step.values = [min(twins) for twins in values]
         context.note_values([step.turn for step in steps], [step.values[0] for step in steps])
         lasts = (min(twins) for (twins,) in found[len(steps) :])
-        realised: list[float] = []
         for own, end in zip(chains, ends, strict=True):
             last = next(lasts) if end else 0.0
             for chain in own:
@@ -121,9 +123,10 @@ class ActorCritic(Privileged, ClippedMethod):
                 estimates = self.estimate(rewards, values, last if chain is own[-1] else 0.0, self.lam)
                 for step, advantages in zip(chain, estimates, strict=True):
                     step.advantages = advantages
-                zeros = [[0.0] * len(turn) for turn in values]
-                realised += itertools.chain(*self.estimate(rewards, zeros, 0.0, 1.0))
-        context.figures.update(accuracy("v", [value for step in steps for value in step.values], realised))
+
+    def _returns(self, chain: list[_Step]) -> Iterator[float]:
+        rewards = [step.rewards for step in chain]
+        return itertools.chain(*self.estimate(rewards, [[0.0] * len(turn) for turn in rewards], 0.0, 1.0))
 
     def _whiten(self, steps: list[_Step]) -> None:
         for stratum in dict.fromkeys(self.stratum(step.turn) for step in steps):

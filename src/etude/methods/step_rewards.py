@@ -38,8 +38,7 @@ _REASONABLE = "Is that action a good or a bad next step?"
 
 
 def _some(episodes: Sequence[Episode], count: int, context: Context) -> list[tuple[Episode, Turn]]:
-    """Turns with distinct prompts."""
-    states = list({repr(turn.messages): (e, turn) for e in episodes for turn in e.turns}.values())
+    states = [(episode, turn) for episode in episodes for turn in episode.turns]
     return random.Random(derive(context.seed, "states")).sample(states, min(count, len(states)))
 
 

@@ -133,11 +133,11 @@ def shown(episode: Episode) -> dict[str, Any]:
 
 
 def _turn(turn: Turn, before: Turn | None) -> dict[str, Any]:
-    """`messages` are those that the turn before it did not have, and it keeps the first `kept` of those."""
-    kept, tokens = common_prefix(before.messages if before else (), turn.messages), turn.reply.tokens
+    """It keeps the first `kept` messages of the turn before it. Its last message is always among its own."""
+    kept, tokens = common_prefix(before.messages if before else (), turn.messages[:-1]), turn.reply.tokens
     return {
         "kept": kept,
-        "continues": bool(before and kept == len(before.messages) < len(turn.messages)),
+        "continues": bool(before and kept == len(before.messages)),
         "messages": turn.messages[kept:],
         "reply": turn.reply.written,
         "stop": turn.reply.stop,

@@ -15,7 +15,7 @@ function content(message) {
 
 // What a turn was newly shown, less the echo of the reply before it.
 function news(turn) {
-  return turn.continues && turn.messages[0].role === "assistant" ? turn.messages.slice(1) : turn.messages;
+  return turn.continues && turn.messages[0]?.role === "assistant" ? turn.messages.slice(1) : turn.messages;
 }
 
 function advantage(turn) {

@@ -53,7 +53,7 @@ function episodesTab(runs) {
     const turn = ++state.looks;
     Object.assign(state, { chosen, way });
     const body = await drawn(chosen, way).catch(problem);
-    const ways = tabs(["Episode", "Tree", "Before and after"], way, (label) => look(chosen, label));
+    const ways = tabs(["Episode", "Tree", "Before and after"], way, (label) => look(state.chosen, label));
     if (turn === state.looks) fill(pane, h(".bar", ways, way !== "Tree" && tokenLegend()), body);
   }
 
