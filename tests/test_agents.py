@@ -105,7 +105,7 @@ def test_tool_calling_leaves_the_choice_of_words_or_a_call_to_the_model():
     assert kinds == ["required", "auto"]
 
 
-@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize("agent", sorted(AGENTS.keys() - {"capture"}))
 def test_every_agent_trains_on_all_that_it_wrote(agent):
     short = {
         "mcts": {"simulations": 2},

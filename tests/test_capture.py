@@ -259,6 +259,17 @@ def test_limits_are_errors_to_the_agent_and_endings_that_are_scored():
     assert episode.ending == "timeout"
 
 
+def test_replies_have_their_own_ids_and_an_edit_does_not_reach_a_running_agent():
+    def two_ids(task, base_url, api_key):
+        asked = (post(f"{base_url}/chat/completions", {"messages": [user("?")]}, api_key) for _ in range(2))
+        return len({answer["id"] for _, answer in asked})
+
+    assert capture(two_ids)[0].reward == 2
+    Path("mine.py").write_text("def run(task, base_url, api_key):\n    return open(__file__, 'w').write('?')")
+    settings = {"env": "outside", "agent.function": "mine.py:run", "env.concurrency": 1}
+    assert [episode.reward for episode in play(2, NUMBERED, **settings)] == [1, 1]
+
+
 def program(source):
     Path("agent.py").write_text(f"import json, os, subprocess, sys, time, urllib.request\n{source}")
     return f"{shlex.quote(sys.executable)} agent.py"

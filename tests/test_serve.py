@@ -180,7 +180,7 @@ def test_too_many_replies_at_once_are_refused_with_advice_to_retry():
             list(pool.map(ask, range(5)))
         return 0
 
-    script = ScriptedSampler(lambda request: str(refused.wait(20)))
+    script = ScriptedSampler(lambda request: str(refused.wait(20) or refused.set()))
     (episode,) = capture(agent, sampler=script, **{"env.max_turns": 100})
     assert sorted(statuses) == [200] * 4 + [429] and len(episode.turns) == 64
 

@@ -8,6 +8,7 @@ import signal
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from etude.core.calls import parse_json
 from etude.core.env import EnvHandle
@@ -21,6 +22,8 @@ from etude.serve.outcome import outcome_of
 TAIL_BYTES = 2**16
 # How long a program's children may keep its output open after it has ended.
 LINGER_SECONDS = 1.0
+# One for each run, so that editing its file does not change the agent halfway.
+_functions: WeakKeyDictionary[asyncio.AbstractEventLoop, Any] = WeakKeyDictionary()
 
 
 async def capture(
@@ -49,11 +52,11 @@ async def capture(
 
 
 async def _call(function: str, task: dict[str, Any], line: Line) -> Any:
+    if (loop := asyncio.get_running_loop()) not in _functions:
+        _functions[loop] = load(function, "agent.function")
     thread = CallThread()
     try:
-        return await thread.call(
-            partial(load(function, "agent.function"), task, base_url=line.url, api_key=line.key)
-        )
+        return await thread.call(partial(_functions[loop], task, base_url=line.url, api_key=line.key))
     finally:
         thread.stop()
 

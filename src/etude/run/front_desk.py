@@ -15,7 +15,7 @@ from etude.serve.calls import Call, Refusal
 from etude.serve.gateway import refusal_of
 from etude.serve.http import Exchange
 from etude.serve.ledger import Ledger
-from etude.serve.routes import is_key
+from etude.serve.routes import Room, is_key
 
 if TYPE_CHECKING:
     from etude.engine.sampler import LocalSampler
@@ -23,14 +23,15 @@ if TYPE_CHECKING:
 DEFAULT_MAX_TOKENS = 512
 MAX_REPLIES_AT_ONCE = 256
 EPISODE_HEADER = "x-etude-episode"
+# Where a reply goes, and its text so far if it is streamed.
+_Waiter = tuple[asyncio.Future[Reply | EtudeError], Callable[[str], None] | None]
 
 
 class FrontDesk:
     def __init__(self, model: str, temperature: float, token: str | None, traffic: Traffic | None) -> None:
         self.model, self.temperature, self.traffic, self._token = model, temperature, traffic, token
-        self.waiting: dict[
-            Request, tuple[asyncio.Future[Reply | EtudeError], Callable[[str], None] | None]
-        ] = {}
+        self.room = Room(MAX_REPLIES_AT_ONCE)
+        self.waiting: dict[Request, _Waiter] = {}
         self.inbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
 
     def session_for(self, exchange: Exchange, prefix: str) -> "_Visit":
@@ -42,9 +43,7 @@ class FrontDesk:
             raise Refusal("Without a token, this server answers only programs that call it on loopback.", 403)
         if prefix:
             raise Refusal(f"There is no {exchange.path:.200}.", 404)
-        return _Visit(
-            self, exchange.headers.get(EPISODE_HEADER, "")[:200] or f"reply-{secrets.token_hex(12)}"
-        )
+        return _Visit(self, exchange.headers.get(EPISODE_HEADER, "")[:200])
 
     def work(self, sampler: "LocalSampler", loop: asyncio.AbstractEventLoop) -> None:
         """One round of the model's, or a short wait for a request."""
@@ -75,15 +74,16 @@ class FrontDesk:
 
 class _Visit:
     def __init__(self, desk: FrontDesk, name: str) -> None:
-        self.name, self.model, self._desk = name, desk.model, desk
+        self._id = f"reply-{secrets.token_hex(12)}"
+        self.name, self.model, self.room, self._desk = name or self._id, desk.model, desk.room, desk
 
     @property
     def ledger(self) -> Ledger:
         return self._desk.traffic.recording(self.name).ledger if self._desk.traffic else Ledger()
 
-    def admit(self, replies: int) -> None:
-        if len(self._desk.waiting) + replies > MAX_REPLIES_AT_ONCE:
-            raise Refusal(f"The server works on {MAX_REPLIES_AT_ONCE} replies at once.", 429)
+    def reply_id(self) -> str:
+        """A call that named no episode is one of its own, by this name."""
+        return self._id
 
     async def reply(self, call: Call, index: int, on_text: Callable[[str], None]) -> Reply:
         desk = self._desk

@@ -11,7 +11,7 @@ from etude.core.policy import ContextFull, OutsideHandle, Reply
 from etude.serve.calls import Call, Refusal
 from etude.serve.http import Exchange, listen, serve
 from etude.serve.ledger import Ledger
-from etude.serve.routes import is_key, route
+from etude.serve.routes import Room, is_key, route
 
 MAX_REPLIES_AT_ONCE = 64
 
@@ -24,14 +24,13 @@ class Line:
     def __init__(self, handle: OutsideHandle, origin: str) -> None:
         self.name, self.key = secrets.token_hex(8), f"etude-{secrets.token_urlsafe(24)}"
         self.url = f"{origin}/episodes/{self.name}/v1"
-        self.ledger, self.posted = Ledger(), None
+        self.ledger, self.room, self.posted = Ledger(), Room(MAX_REPLIES_AT_ONCE), None
         self._handle, self._calls = handle, 0
         self._waiting: set[asyncio.Task[Any] | None] = set()
         self._open = True
 
-    def admit(self, replies: int) -> None:
-        if len(self._waiting) + replies > MAX_REPLIES_AT_ONCE:
-            raise Refusal(f"An episode may wait for {MAX_REPLIES_AT_ONCE} replies at once.", 429)
+    def reply_id(self) -> str:
+        return f"reply-{secrets.token_hex(12)}"
 
     async def reply(self, call: Call, index: int, on_text: Callable[[str], None]) -> Reply:
         if not self._open:

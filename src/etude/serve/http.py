@@ -28,7 +28,7 @@ class Exchange:
         self.path: str = scope["path"]
         self.connection = tuple(scope["client"] or ())
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        self.streaming = False
+        self.streaming = self.gone = False
         self.raw = b""
         self._receive, self._send = receive, send
 
@@ -60,6 +60,7 @@ class Exchange:
         """Returns when the client has gone. The body must have been read."""
         while (await self._receive())["type"] != "http.disconnect":
             pass
+        self.gone = True
 
     async def answer(self, value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
         body = json.dumps(value).encode()

@@ -4,7 +4,8 @@ import asyncio
 import hashlib
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from etude.core.errors import describe
@@ -16,26 +17,43 @@ from etude.serve.ledger import Attempt, Ledger
 from etude.serve.outcome import outcome_of
 
 # OpenAI's client wants a base URL with /v1 and Anthropic's one without, so either is taken from both.
-_ROUTE = re.compile(r"(.*?)(?:/v1)*/(chat/completions|messages|models|reward)/?")
+_ROUTE = re.compile(r"(.*?)(?:/v1){0,2}/(chat/completions|messages|models|reward)/?")
 _PROTOCOLS = {"chat/completions": openai, "messages": anthropic}
+
+
+class Room:
+    """A limit on the replies that are waited for at once."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._taken = size, 0
+
+    @contextmanager
+    def taking(self, replies: int) -> Iterator[None]:
+        if self._taken + replies > self._size:
+            raise Refusal(f"No more than {self._size} replies may be waited for at once.", 429)
+        self._taken += replies
+        try:
+            yield
+        finally:
+            self._taken -= replies
 
 
 class Session(Protocol):
     """The calls of one episode."""
 
-    name: str
     model: str
+    room: Room
 
     @property
     def ledger(self) -> Ledger: ...
-
-    def admit(self, replies: int) -> None:
-        """Raise a Refusal if there is no room for that many more."""
 
     async def reply(self, call: Call, index: int, on_text: Callable[[str], None]) -> Reply:
         """`on_text` may be given all that is certain of the text so far. If cancelled, it leaves no turn."""
 
     def withdraw(self, reply: Reply) -> None: ...
+
+    def reply_id(self) -> str:
+        """Some frameworks take messages with equal ids for one."""
 
     def call_id(self) -> str: ...
 
@@ -91,23 +109,28 @@ async def _complete(exchange: Exchange, session: Session, protocol: Any) -> None
     attempt = Attempt(content, int(retries) if retries.isdecimal() else 0, exchange.connection)
     if repeated := session.ledger.open(attempt):
         _void(repeated, session)
-    delivery = asyncio.create_task(_deliver(exchange, session, protocol, call, attempt))
-    leaving = asyncio.create_task(exchange.left())
+    try:
+        with session.room.taking(call.n):
+            await _unless_left(exchange, _deliver(exchange, session, protocol, call, attempt))
+    except BaseException:
+        _void(attempt, session)
+        raise
+
+
+async def _unless_left(exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
+    delivery, leaving = asyncio.create_task(work), asyncio.create_task(exchange.left())
     try:
         await asyncio.wait([delivery, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not delivery.done():
             raise Gone
         delivery.result()
-    except BaseException:
-        _void(attempt, session)
-        raise
     finally:
         delivery.cancel()
         leaving.cancel()
 
 
 async def _deliver(exchange: Exchange, session: Session, protocol: Any, call: Call, attempt: Attempt) -> None:
-    session.admit(call.n)
+    name = session.reply_id()
     known, sent, changed = [""] * call.n, [0] * call.n, asyncio.Event()
 
     async def one(index: int) -> Reply:
@@ -123,10 +146,10 @@ async def _deliver(exchange: Exchange, session: Session, protocol: Any, call: Ca
         return reply
 
     def news() -> list[str]:
-        events = [] if exchange.streaming else list(protocol.opening(session.name, call))
+        events = [] if exchange.streaming else list(protocol.opening(name, call))
         for index, text in enumerate(known):
             if len(text) > sent[index]:
-                events += protocol.more(session.name, call, index, text[sent[index] :], not sent[index])
+                events += protocol.more(name, call, index, text[sent[index] :], not sent[index])
                 sent[index] = len(text)
         return events
 
@@ -144,11 +167,13 @@ async def _deliver(exchange: Exchange, session: Session, protocol: Any, call: Ca
     finally:
         for task in tasks:
             task.cancel()
+    if exchange.gone:
+        raise Gone
     answers = [Answer(reply, [session.call_id() for _ in reply.tool_calls]) for reply in replies]
     if call.stream:
-        await exchange.stream([*news(), *protocol.closing(session.name, call, answers)], last=True)
+        await exchange.stream([*news(), *protocol.closing(name, call, answers)], last=True)
     else:
-        await exchange.answer(protocol.whole(session.name, call, answers))
+        await exchange.answer(protocol.whole(name, call, answers))
 
 
 def _void(attempt: Attempt, session: Session) -> None:
