@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-# Goes through the packs, giving each one's members and its outputs.
-Passes = Callable[[], Iterator[tuple[list[int], Tensor]]]
+# Each pack's members and its outputs.
+Packs = Iterator[tuple[list[int], Tensor]]
+Passes = Callable[[], Packs]
 
 
 def units_span(packs: Sequence[Sequence[int]], keys: Sequence[int]) -> bool:
@@ -19,7 +20,7 @@ def backward(passes: Passes, loss: Callable[[list[int], Tensor], Tensor], joined
         loss(members, outputs).backward()
 
 
-def as_one(passes: Passes, dim: int) -> Iterator[tuple[list[int], Tensor]]:
+def as_one(passes: Passes, dim: int) -> Packs:
     """All packs as one, at the memory of one.
 
     A pass without gradients gives the outputs. Whatever gradient reaches them is then, by the chain rule,

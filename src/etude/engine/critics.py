@@ -13,6 +13,7 @@ from torch import Tensor
 from etude.core.policy import ACTOR
 from etude.core.update import Role
 from etude.core.value import Probe, Values
+from etude.engine.backward import Packs
 from etude.engine.budget import within_memory
 from etude.engine.encoder import Encoder
 from etude.engine.roles import Weights
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from etude.engine.engine import Engine
 
 HEAD_PREFIX = "value_head."
-Packs = Iterator[tuple[list[int], Tensor]]
 
 
 class Critics:

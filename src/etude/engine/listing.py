@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 
 from etude.core.policy import Option, Tokens
-from etude.engine.backward import as_one
+from etude.engine.backward import Packs, as_one
 from etude.engine.choices import ChoiceTrie
-
-Packs = Iterator[tuple[list[int], Tensor]]
 
 
 def options_of(trie: ChoiceTrie, scoring: str) -> tuple[Option, ...]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from etude.core.update import Example, TokenBatch, Unit
+from etude.losses.units import means, sums
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,16 +52,16 @@ class Dpo(_Weighted):
 
     def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
         ratio, won = _log_ratio(batch), batch.advantage > 0
-        margin = self.beta * _sums(batch.advantage * ratio, batch)
+        margin = self.beta * sums(batch.advantage * ratio, batch.unit)
         loss = (1 - self.smoothing) * softplus(-margin) + self.smoothing * softplus(margin)
-        length = _sums(won.to(ratio.dtype), batch).clamp(min=1) if self.per_token else 1
-        loss = loss - self.nll * _sums(batch.logprob * won, batch) / length
+        length = sums(won.to(ratio.dtype), batch.unit).clamp(min=1) if self.per_token else 1
+        loss = loss - self.nll * sums(batch.logprob * won, batch.unit) / length
         figures = {
             "preferred_share": margin > 0,
-            "chosen_log_ratio": _sums(ratio * won, batch),
-            "rejected_log_ratio": _sums(ratio * ~won, batch),
+            "chosen_log_ratio": sums(ratio * won, batch.unit),
+            "rejected_log_ratio": sums(ratio * ~won, batch.unit),
         }
-        return (_means(batch.weight, batch) * loss).sum(), figures
+        return (means(batch.weight, batch.unit) * loss).sum(), figures
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,10 @@ class Kto(_Weighted):
     unit: Unit = "episode"
 
     def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        ratio, sign = _sums(_log_ratio(batch), batch), _means(batch.advantage, batch).sign()
+        ratio, sign = sums(_log_ratio(batch), batch.unit), means(batch.advantage, batch.unit).sign()
         loss = (-self.beta * sign * (ratio - self.drift)).sigmoid()
         figures = {"chosen_log_ratio": ratio[sign > 0], "rejected_log_ratio": ratio[sign < 0]}
-        return (_means(batch.weight, batch) * loss).sum(), figures
+        return (means(batch.weight, batch.unit) * loss).sum(), figures
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,8 @@ class RatioRegression:
         return True
 
     def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        error = (self.beta * _sums(_log_ratio(batch), batch) - _means(batch.advantage, batch)) ** 2
-        return (_means(batch.weight, batch) * error).sum(), {}
+        error = (self.beta * sums(_log_ratio(batch), batch.unit) - means(batch.advantage, batch.unit)) ** 2
+        return (means(batch.weight, batch.unit) * error).sum(), {}
 
 
 def _log_ratio(batch: TokenBatch) -> Tensor:
@@ -100,11 +101,3 @@ def _log_ratio(batch: TokenBatch) -> Tensor:
 
 def softplus(values: Tensor) -> Tensor:
     return values.logaddexp(values.new_zeros(()))
-
-
-def _sums(values: Tensor, batch: TokenBatch) -> Tensor:
-    return values.new_zeros(len(batch.unit.bincount())).index_add(0, batch.unit, values)
-
-
-def _means(values: Tensor, batch: TokenBatch) -> Tensor:
-    return _sums(values, batch) / batch.unit.bincount()

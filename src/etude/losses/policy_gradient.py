@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from etude.core.errors import RunError
 from etude.core.update import Example, TokenBatch, Unit
+from etude.losses.units import means
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -132,5 +133,4 @@ def k3(logprob: Tensor, other: Tensor) -> Tensor:
 
 def unit_mean(values: Tensor, unit: Tensor) -> Tensor:
     """At each token, the mean over its unit."""
-    counts = unit.bincount()
-    return (values.new_zeros(len(counts)).index_add(0, unit, values) / counts).index_select(0, unit)
+    return means(values, unit).index_select(0, unit)

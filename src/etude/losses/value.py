@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from etude.core.value import ValueBatch
 from etude.losses.offline import softplus
+from etude.losses.units import means, sums
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,8 +51,8 @@ class BradleyTerry:
     by_unit = True
 
     def __call__(self, batch: ValueBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        margin = _sums(batch.target * batch.value, batch)
-        return (_means(batch.weight, batch) * softplus(-margin)).sum(), {"ranked_share": margin > 0}
+        margin = sums(batch.target * batch.value, batch.unit)
+        return (means(batch.weight, batch.unit) * softplus(-margin)).sum(), {"ranked_share": margin > 0}
 
 
 class SumsToTarget:
@@ -60,13 +61,5 @@ class SumsToTarget:
     by_unit = True
 
     def __call__(self, batch: ValueBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        error = (_sums(batch.value, batch) - _means(batch.target, batch)) ** 2
-        return (_means(batch.weight, batch) * error).sum(), {"progress_error": error}
-
-
-def _sums(values: Tensor, batch: ValueBatch) -> Tensor:
-    return values.new_zeros(len(batch.unit.bincount()), values.shape[1]).index_add(0, batch.unit, values)
-
-
-def _means(values: Tensor, batch: ValueBatch) -> Tensor:
-    return _sums(values, batch) / batch.unit.bincount()[:, None]
+        error = (sums(batch.value, batch.unit) - means(batch.target, batch.unit)) ** 2
+        return (means(batch.weight, batch.unit) * error).sum(), {"progress_error": error}

@@ -33,6 +33,10 @@ class _Step:
     values: list[float] = field(default_factory=list)
     advantages: list[float] = field(default_factory=list)
 
+    def target(self) -> Target:
+        returns = [[a + v] for a, v in zip(self.advantages, self.values, strict=True)]
+        return Target(self.probe, returns, weight=0.5, old=[[value] for value in self.values])
+
 
 class ActorCritic(Privileged, ClippedMethod):
     """A subclass may change `estimate`, `chains` and `stratum`."""
@@ -74,12 +78,7 @@ class ActorCritic(Privileged, ClippedMethod):
             self._charge_kl(steps, context)
         self._estimate_all(played, chains, context)
         context.figures.update(accuracy("v", [value for step in steps for value in step.values], realised))
-        targets = [
-            [Target(s.probe, [[a + v] for a, v in zip(s.advantages, s.values, strict=True)], 0.5, 0, old)]
-            for s in steps
-            for old in [[[value] for value in s.values]]
-        ]
-        yield from self.fit(CRITIC, targets, Squared(self.value_clip), context)
+        yield from self.fit(CRITIC, [[step.target()] for step in steps], Squared(self.value_clip), context)
         # With no reward to tell episodes apart, whitening would blow up the critic's noise and the KL.
         if not stuck(played):
             self._whiten(steps)
