@@ -9,10 +9,10 @@ run: $(READY)
 	$(BIN)/etude train $(ARGS)
 
 test: $(READY) $(OPENENV)
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
 
 test-learning: $(READY)
-	$(BIN)/pytest -q -n 2 -m learning $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m learning $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest -q -m install $(ARGS)

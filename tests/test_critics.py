@@ -45,7 +45,7 @@ def flat(values):
 
 def outcome(loss, body="adapter", name=None, **hardware):
     engine, learner = with_critic(body, name=name, hardware=hardware)
-    report = learner.backward(Fit("critic", TARGETS, loss))
+    report = learner.gradient(Fit("critic", TARGETS, loss))
     slopes = [w.grad.flatten() for w in engine.weights["critic"].values() if w.grad is not None]
     return flat(engine.values("critic", PROBES)), torch.tensor(report.loss), torch.cat(slopes)
 
@@ -93,7 +93,7 @@ def test_a_head_on_the_frozen_model_reads_each_state_once_within_a_budget(monkey
     engine, learner = with_critic("head")
     assert all(name.startswith("value_head.") for name in engine.weights["critic"])
     before, values = engine.path.computed, flat(engine.values("critic", PROBES))
-    learner.backward(Fit("slow", TARGETS, Squared()))
+    learner.gradient(Fit("slow", TARGETS, Squared()))
     assert engine.path.computed == before
     monkeypatch.setattr(state_store, "MAX_BYTES", 1024)
     for _ in range(2):

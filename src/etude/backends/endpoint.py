@@ -2,16 +2,15 @@
 
 import json
 import os
-import queue
 import re
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+from etude.backends.errands import Errands
 from etude.core.calls import ToolCall, dump, json_in, parse_json
-from etude.core.errors import EtudeError, RunError, UsageError, describe
+from etude.core.errors import RunError, UsageError
 from etude.core.extras import need
 from etude.core.policy import Answer, ContextFull, Message, Reply, Request
 from etude.core.text import clean_text
@@ -125,39 +124,20 @@ class Endpoint:
 
 
 class EndpointSampler:
-    """Its threads are daemons, so that Ctrl-C does not wait for the server."""
-
     lockstep = False
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._waiting: list[Request] = []
-        self._in_flight = 0
-        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+        self._errands = Errands[Request, Reply](MAX_IN_FLIGHT)
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._in_flight)
+        return self._errands.busy
 
     def advance(self, requests: Sequence[Request]) -> list[Answer]:
-        self._waiting += requests
-        while self._waiting and self._in_flight < MAX_IN_FLIGHT:
-            self._in_flight += 1
-            threading.Thread(target=self._serve, args=[self._waiting.pop(0)], daemon=True).start()
-        answers: list[Answer] = []
-        with suppress(queue.Empty):
-            while self._in_flight:
-                answers.append(self._answers.get(block=not answers, timeout=0.02))
-                self._in_flight -= 1
-        return answers
-
-    def _serve(self, request: Request) -> None:
-        try:
-            self._answers.put((request, self._endpoint.reply(request)))
-        except Exception as error:
-            self._answers.put(
-                (request, error if isinstance(error, EtudeError) else RunError(describe(error)))
-            )
+        for request in requests:
+            self._errands.add(request, partial(self._endpoint.reply, request))
+        return self._errands.finished()
 
 
 def _key(url: str) -> str:

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ import typer
 import etude
 from etude.cli import data, runs
 from etude.cli.common import Checkpoint, Json, Settings, Traceback, show, working
-from etude.core.errors import RunError, UsageError
+from etude.core.errors import EtudeError, RunError, UsageError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -44,6 +45,9 @@ def train(
     resume: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Continue the run in this folder.")
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the recipe and the memory that it needs, and stop.")
+    ] = False,
     as_json: Json = False,
     traceback: Traceback = False,
 ) -> None:
@@ -58,14 +62,27 @@ def train(
         from etude.run.grid import combinations
         from etude.run.layers import from_arguments
         from etude.run.progress import describe_result
+        from etude.run.scale.launch import is_follower
 
         recipe, settings = _recipe_first(arguments or [])
-        if not (grid := {} if resume else combinations(settings)):
+        grid = {} if resume else combinations(settings)
+        if is_follower():  # The first learner speaks for all.
+            for _ in range(0 if dry_run else len(grid) or 1):
+                with suppress(EtudeError):
+                    run_training(None, None, {})
+            return
+        if dry_run:
+            from etude.run.dry_run import describe_dry_run, run_dry
+
+            found = [run_dry(recipe, resume, from_arguments(each)) for each in grid.values() or [settings]]
+            value, text = found if grid else found[0], "\n\n".join(map(describe_dry_run, found))
+        elif not grid:
             result = run_training(recipe, resume, from_arguments(settings))
-    if grid:
+            value, text = asdict(result), describe_result(result)
+    if grid and not dry_run:
         _train_grid(recipe, grid, as_json, traceback)
     else:
-        show(asdict(result), describe_result(result), as_json)
+        show(value, text, as_json)
 
 
 def _train_grid(recipe: str | None, grid: dict[str, list[str]], as_json: bool, traceback: bool) -> None:

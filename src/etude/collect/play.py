@@ -1,8 +1,9 @@
 """An order for one episode: from the start, or as a fork of another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from etude.core.episode import Episode
+from etude.core.episode import Episode, Turn
 from etude.core.errors import RunError
 from etude.core.policy import ACTOR, Message
 from etude.core.task import Task
@@ -37,6 +38,14 @@ def fork(episode: Episode, at: int, branch: int) -> Play:
         raise ValueError(f"cannot fork at turn {at} of an episode with {len(episode.turns)} turns")
     path = (*episode.branch, at, branch)
     return Play(episode.task, episode.seed, episode.group, episode.sample, path, episode, at)
+
+
+def rejoined(turns: Sequence[Turn], play: Play) -> tuple[Turn, ...]:
+    """With the parent's own objects for the turns that a fork replayed."""
+    if not play.parent or len(turns) <= play.at:
+        return tuple(turns)
+    shared = zip(play.parent.turns[: play.at], turns, strict=False)
+    return (*(theirs if theirs == own else own for theirs, own in shared), *turns[play.at :])
 
 
 def hinted(messages: tuple[Message, ...], hint: str) -> tuple[Message, ...]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from etude.collect.play import Play
+from etude.collect.play import Play, rejoined
 from etude.core.constraint import Constraint
 from etude.core.env import Observation, Step, reward_parts
 from etude.core.episode import FAULTS, Ending, Episode, Origin, Turn, totals
@@ -94,12 +94,9 @@ class Record:
         kept, steps = self.answered(), self.attempt
         places: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
         turns = [replace(self.turns[n], parent=places.get(self.turns[n].parent)) for n in kept]
-        if play.parent and len(turns) > play.at:
-            shared = zip(play.parent.turns[: play.at], turns, strict=False)
-            turns[: play.at] = [theirs if theirs == own else own for theirs, own in shared]
         return Episode(
             task=play.task,
-            turns=tuple(turns),
+            turns=rejoined(turns, play),
             reward=self._weighted(steps),
             reward_parts=totals(map(reward_parts, steps)),
             success=bool(steps) and steps[-1].success and ending not in FAULTS,

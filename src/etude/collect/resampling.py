@@ -26,6 +26,7 @@ def resample(studio: Studio, turns: Sequence[Turn], count: int, *salt: int | str
             studio.max_tokens,
             temperature=(turn.reply.tokens and turn.reply.tokens.temperature) or 1.0,
             constraint=turn.constraint,
+            group=n,
         )
         for n, turn in enumerate(turns)
         for k in range(count)

@@ -209,6 +209,7 @@ class Rollout:
                     self._setup.temperature if play.temperature is None else play.temperature,
                     play.role,
                     constraint,
+                    play.group,
                 )
             )
         self._record.answer(

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 from etude.agents.settings import AgentSettings
 from etude.collect.batch import Batch
@@ -30,6 +30,15 @@ from etude.envs.settings import EnvSettings
 
 GRACE_SECONDS = 2.0
 T = TypeVar("T")
+
+
+@runtime_checkable
+class Elsewhere(Protocol):
+    """A sampler that has environments and agents of its own."""
+
+    def play(
+        self, plays: Sequence[Play], temperature: float | None, on_progress: Callable[[int], None]
+    ) -> list[Episode]: ...
 
 
 class Runner:
@@ -59,10 +68,19 @@ class Runner:
         temperature: float | None = None,
         on_progress: Callable[[int], None] = lambda finished: None,
     ) -> list[Episode]:
-        """One episode for each play, in order. Without a sampler, the environment's expert plays.
+        """One episode for each play, in order. Without a sampler, the environment's expert plays."""
+        if isinstance(sampler, Elsewhere):
+            return self.judge(sampler.play(plays, temperature, on_progress))
+        return self.judge(self.play_here(plays, sampler, temperature, on_progress))
 
-        With workers, environments step while the model works.
-        """
+    def play_here(
+        self,
+        plays: Sequence[Play],
+        sampler: Sampler | None,
+        temperature: float | None,
+        on_progress: Callable[[int], None],
+    ) -> list[Episode]:
+        """Without the judge. With workers, environments step while the model works."""
         temperature = self._agent.temperature if temperature is None else temperature
         setup = Setup(self._env, self._agent, self._host, temperature, expert=sampler is None)
         sampler = sampler or ScriptedSampler(uniform)
@@ -80,7 +98,7 @@ class Runner:
             closing = asyncio.run_coroutine_threadsafe(batch.cancel(), self._loop)
             with suppress(RunError):
                 self._wait(closing)
-        return self.judge([batch.episodes[index] for index in range(len(plays))])
+        return [batch.episodes[index] for index in range(len(plays))]
 
     def retell(self, episode: Episode, scenes: Sequence[Scene]) -> list[Turn]:
         return self._on_loop(retell(self._agent, episode, scenes))

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+
 from etude.core.errors import UsageError, describe, suggest
 
 FILE_MODULE_PREFIX = "_etude_file_"
@@ -37,6 +39,12 @@ def reference_to(target: Any) -> str:
 def remember(targets: Mapping[str, Any]) -> None:
     """Make references from another process hold in this one."""
     _unnamed.update(targets)
+
+
+def pickle_files_by_value() -> None:
+    """Another process cannot import what was loaded from a file, so cloudpickle must send its code."""
+    for loaded in _loaded.values():
+        cloudpickle.register_pickle_by_value(loaded.module)
 
 
 def split_reference(reference: str) -> tuple[str, str]:

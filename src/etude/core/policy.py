@@ -123,7 +123,10 @@ Agent = Callable[[EnvHandle, Policy], Awaitable[object]]
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One policy call with everything that decides its reply. Temperature 0 is greedy."""
+    """One policy call with everything that decides its reply. Temperature 0 is greedy.
+
+    Calls of one `group` go to one sampler where there are several, since they share their prefixes.
+    """
 
     messages: tuple[Message, ...]
     seed: int
@@ -133,6 +136,7 @@ class Request:
     temperature: float = 1.0
     role: str = ACTOR
     constraint: Constraint | None = None
+    group: int = 0
 
 
 class ContextFull(EtudeError):

@@ -66,7 +66,8 @@ class TokenBatch:
     """Whole units of a loss as flat fp32 tensors with one entry for each decision. There is no padding.
 
     `unit` numbers the units from 0. `entropy` is zero unless some example has a bonus, and
-    `reference_logprob` is None unless every example has one.
+    `reference_logprob` is None unless every example has one. `sampled_logprob` is the sampler's, and is None
+    where those serve as `old_logprob`.
     """
 
     logprob: Tensor
@@ -78,6 +79,7 @@ class TokenBatch:
     opening_penalty: Tensor
     weight: Tensor
     unit: Tensor
+    sampled_logprob: Tensor | None = None
 
 
 class Loss(Protocol):

@@ -29,14 +29,18 @@ def choose_budget(model: Any, roles: Roles, hardware: Hardware) -> int:
 
 def fitting_budget(model: Any, roles: Roles, free_bytes: int, recompute: bool) -> int:
     """The largest power of two whose activations, roughly counted, take half of what the optimiser leaves."""
-    layers = decoder_layers(model)[roles.frozen_layers() :]
-    widths = [sum(_width(module) for module in layer.modules()) for layer in layers]
-    hidden = model.config.get_text_config().hidden_size
-    token_bytes = 4 * (max(widths) + hidden * len(widths) if recompute else sum(widths))
+    token_bytes = activation_bytes(model, roles.frozen_layers(), recompute)
     # Each trained weight has a gradient and two moments.
     free_bytes -= 12 * sum(w.numel() for weights in roles.trained.values() for w in weights.values())
     tokens = min(max(free_bytes // (2 * token_bytes), MIN_BUDGET), MAX_BUDGET)
     return 1 << (tokens.bit_length() - 1)
+
+
+def activation_bytes(model: Any, frozen: int, recompute: bool) -> int:
+    """Roughly what one token of a pass keeps for the backward pass."""
+    widths = [sum(_width(module) for module in layer.modules()) for layer in decoder_layers(model)[frozen:]]
+    hidden = model.config.get_text_config().hidden_size
+    return 4 * (max(widths) + hidden * len(widths) if recompute else sum(widths))
 
 
 def _width(module: Any) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +15,6 @@ from etude.core.policy import ACTOR
 from etude.core.update import Role
 from etude.core.value import Probe, Values
 from etude.engine.backward import Packs
-from etude.engine.budget import within_memory
 from etude.engine.encoder import Encoder
 from etude.engine.roles import Weights
 from etude.engine.state_store import StateStore, keys_of
@@ -67,18 +67,33 @@ class Critics:
     def values(self, role: str, probes: Sequence[Probe]) -> list[Values]:
         distinct = list(dict.fromkeys(probes))
         found: dict[Probe, Values] = {}
-        for members, values in within_memory(self._engine.path, lambda: list(self.outputs(role, distinct))):
+        for members, values in self._engine.attempt(role, lambda: list(self.outputs(role, distinct))):
             rows = iter(values.tolist())
             found |= {distinct[n]: [next(rows) for _ in distinct[n].at] for n in members}
         return [found[probe] for probe in probes]
 
     @torch.no_grad()
     def calibrate(self, role: str, probes: Sequence[Probe]) -> None:
-        """Does nothing after the first time."""
-        if not self._heads[role].calibrated:
-            packs = list(self._features(role, probes))
-            is_q = self.is_q([probes[n] for members, _ in packs for n in members])
-            self._heads[role].calibrate(torch.cat([features for _, features in packs]), is_q)
+        """On the probes of all ranks. Does nothing after the first time."""
+
+        def seen() -> list[tuple[Tensor, Tensor]]:
+            packs = self._engine.attempt(role, lambda: list(self._features(role, probes)))
+            return [(rows.cpu(), self.is_q([probes[n] for n in members]).cpu()) for members, rows in packs]
+
+        if not self._heads[role].calibrated and (packs := list(chain(*self._engine.ranks.pooled(seen)))):
+            features, is_q = (
+                torch.cat(each).to(self._engine.hardware.device) for each in zip(*packs, strict=True)
+            )
+            self._heads[role].calibrate(features, is_q)
+
+    def body(self, role: str) -> str:
+        """The role of the language model that it reads. For an encoder, which reads none, the actor."""
+        head = self._specs.get(role)
+        return ACTOR if role in self._encoders else (head and head.on) or role
+
+    def stores(self, role: str) -> bool:
+        """Whether it keeps the states that it has read."""
+        return bool(self._specs[role].on)
 
     def is_q(self, probes: Sequence[Probe]) -> Tensor:
         flags = [probe.kind == "q" for probe in probes for _ in probe.at]

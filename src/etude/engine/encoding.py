@@ -6,7 +6,7 @@ from etude.core.episode import Turn
 from etude.core.errors import RunError
 from etude.core.policy import ACTOR, Tokens, TokenSet
 from etude.engine.chat import Chat
-from etude.engine.grammar import Grammar
+from etude.engine.grammar import Grammar, holds
 from etude.engine.listing import options_of
 
 # No weights have this version, so such tokens stay out of the gap between sampler and learner.
@@ -42,7 +42,7 @@ def _under(grammar: Grammar, ids: tuple[int, ...]) -> tuple[tuple[int, ...], tup
     matcher, tokenizer = grammar.matcher(), grammar.vocabulary.tokens
     left, taken, sets = list(ids), [], []
     while left and (allowed := matcher.allowed()):
-        if not _holds(allowed, left[0]):
+        if not holds(allowed, left[0]):
             ahead = next(n for n, t in enumerate([*left, None]) if t is None or tokenizer.is_special_token(t))
             text = tokenizer.decode_bytes(left[:ahead])
             listed = allowed if isinstance(allowed, tuple) else ()
@@ -55,9 +55,3 @@ def _under(grammar: Grammar, ids: tuple[int, ...]) -> tuple[tuple[int, ...], tup
         sets.append(allowed)
         matcher.add(taken[-1])
     return (ids, None) if left else (tuple(taken), tuple(sets))
-
-
-def _holds(allowed: TokenSet, token: int) -> bool:
-    if isinstance(allowed, tuple):
-        return token in allowed
-    return token < 8 * len(allowed) and bool(allowed[token // 8] >> token % 8 & 1)

@@ -1,18 +1,20 @@
 """A loaded model with its roles and the path that runs it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from etude.core.episode import Turn
+from etude.core.errors import RunError
 from etude.core.policy import ACTOR, Tokens
 from etude.core.update import Role
 from etude.core.value import Probe, Values
-from etude.engine.budget import choose_budget, within_memory
+from etude.engine.budget import choose_budget, is_out_of_memory, within_memory
 from etude.engine.critics import HEAD_PREFIX, Critics
 from etude.engine.distribution import score
 from etude.engine.encoding import tokens_of
@@ -23,16 +25,24 @@ from etude.engine.loading import context_limit, load_model
 from etude.engine.path import Path
 from etude.engine.plain_path import PlainPath
 from etude.engine.probe import choose_path
+from etude.engine.ranks import Ranks
 from etude.engine.roles import build_roles
 from etude.engine.settings import HardwareSettings, ModelSettings
+from etude.engine.sharding import ShardedPath, Shards
+from etude.engine.state import Cut
 from etude.engine.tree import Ids
 from etude.engine.value_heads import CALIBRATION
+
+T = TypeVar("T")
+Job = Literal["both", "learning", "sampling"]
+# Enough for the probe. A cache serves only sampling and frozen layers.
+IDLE_CACHE_BYTES = 2**28
 
 
 class Engine:
     """`weights` has all that each trained role saves, and `versions` counts its updates.
 
-    `fallback` is why the probe refused the fastest path.
+    `fallback` is why the probe refused the fastest path. `cut` says which weights are only this rank's rows.
     """
 
     def __init__(
@@ -41,29 +51,69 @@ class Engine:
         hardware: HardwareSettings,
         roles: Sequence[Role] = (Role(ACTOR),),
         seed: int = 0,
+        ranks: Ranks | None = None,
+        job: Job = "both",
     ) -> None:
-        self.hardware = choose_hardware(hardware)
+        self.hardware, self.ranks = choose_hardware(hardware), ranks or Ranks()
         # Trained weights stay fp32 whatever the precision of the arithmetic.
-        dtype = torch.float32 if model.train == "full" else self.hardware.dtype
+        dtype = torch.float32 if model.train == "full" and job != "sampling" else self.hardware.dtype
         base, self.chat = load_model(model, dtype, self.hardware.device)
         self.context_limit = context_limit(base, model)
         self.scoring = model.choices
         self.roles = build_roles(base, model, [role for role in roles if role.has_body], seed)
         self.versions: Counter[str] = Counter()
+        sharded = hardware.shard and self.ranks.size > 1
+        frozen = 0 if sharded or hardware.path == "plain" else self.roles.frozen_layers()
+        if job == "learning" and not frozen:
+            self.hardware = replace(
+                self.hardware, cache_bytes=min(self.hardware.cache_bytes, IDLE_CACHE_BYTES)
+            )
         budget = hardware.pack_tokens or choose_budget(base, self.roles, self.hardware)
         self.path: Path = PlainPath(self.hardware, budget)
         self.fallback: str | None = None
         if hardware.path != "plain":
             flex = hardware.path == "auto" and self.hardware.device.type == "cuda"
             with self.roles.use(ACTOR) as actor:
-                frozen = self.roles.frozen_layers()
-                self.path, self.fallback = choose_path(actor, self.hardware, budget, frozen, flex)
+                # A shortcut holds on to its module's weight, which FSDP replaces for each pass.
+                self.path, self.fallback = choose_path(
+                    actor, self.hardware, budget, frozen, flex, not sharded
+                )
+        self.shards = Shards(self.roles, self.hardware, self.ranks) if sharded else None
+        if self.shards:
+            self.path = ShardedPath(self.path, self.shards, self.ranks)
+            torch.cuda.empty_cache()
+            self.path.pack_tokens = hardware.pack_tokens or choose_budget(base, self.roles, self.hardware)
+        self.cut = Cut(self.ranks.rank, self.ranks.size, self.shards.cut if self.shards else {})
         self.critics = Critics(self, roles, seed)
         self.weights = {
             role.name: {**self.roles.trained.get(role.name, {}), **self.critics.weights.get(role.name, {})}
             for role in roles
             if role.trained
         }
+
+    def attempt(self, role: str, work: Callable[[], T]) -> T:
+        """Do `work`, which runs the model behind `role`. With shards, every rank must call this together."""
+        if not isinstance(self.path, ShardedPath):
+            return within_memory(self.path, work)
+        try:
+            result = work()
+            with self.roles.use(self.critics.body(role)) as model:
+                self.path.finish(model)
+        except BaseException as error:
+            self.ranks.broken = True  # The others may be waiting in the middle of a pass.
+            if is_out_of_memory(error):
+                raise RunError(
+                    f"Out of memory with passes of {self.path.pack_tokens} tokens, and sharded learners "
+                    "cannot try again. Resume with a lower hardware.pack_tokens or hardware.recompute=true."
+                ) from error
+            raise
+        return result
+
+    def whole(self, role: str) -> Iterator[tuple[str, Tensor]]:
+        """The role's trained weights, each with all its rows. With shards, every rank must take part."""
+        cut = self.shards.cut.get(role, {}) if self.shards else {}
+        for name, weight in self.weights.get(role, {}).items():
+            yield name, cut[name].detach().full_tensor() if name in cut else weight.detach()
 
     def tokens(self, turn: Turn) -> Tokens:
         return tokens_of(turn, self.chat, self.scoring)
@@ -130,9 +180,12 @@ class Engine:
         """What `role` now gives each turn's decisions, under the turn's own constraint and temperature."""
         results: list[list[float]] = [[] for _ in turns]
         decided = [index for index, turn in enumerate(turns) if turn.decisions]
-        with self.roles.use(role) as model:
-            packs = within_memory(self.path, lambda: list(self.scores(model, [turns[i] for i in decided])))
-        for members, scores in packs:
+
+        def packs() -> list[tuple[list[int], Tensor]]:
+            with self.roles.use(role) as model:
+                return list(self.scores(model, [turns[i] for i in decided]))
+
+        for members, scores in self.attempt(role, packs):
             values = iter(scores[0].tolist())
             for index in (decided[n] for n in members):
                 results[index] = [next(values) for _ in turns[index].decisions]

@@ -37,8 +37,8 @@ class Vocabulary:
 class Grammar:
     def __init__(self, constraint: Constraint, syntax: CallSyntax, vocabulary: Vocabulary) -> None:
         matcher = vocabulary.library.LLMatcher
-        lark = matcher.grammar_from_lark(to_lark(constraint, syntax, vocabulary.special))
-        self._start = matcher(vocabulary.tokens, lark, log_level=0)
+        self.lark = to_lark(constraint, syntax, vocabulary.special)
+        self._start = matcher(vocabulary.tokens, matcher.grammar_from_lark(self.lark), log_level=0)
         if self._start.is_error():
             raise RunError(f"decoding cannot be held to this constraint: {self._start.get_error():.600}")
         self.vocabulary = vocabulary
@@ -102,6 +102,12 @@ class Matcher:
 
     def _is_free_text(self, mask: bytes) -> bool:
         return len(_ids(mask)) > self._vocabulary.tokens.vocab_size / 4
+
+
+def holds(allowed: TokenSet, token: int) -> bool:
+    if isinstance(allowed, tuple):
+        return token in allowed
+    return token < 8 * len(allowed) and bool(allowed[token // 8] >> token % 8 & 1)
 
 
 def _ids(mask: bytes) -> np.ndarray:

@@ -37,32 +37,33 @@ class Hardware:
 
 
 def choose_hardware(settings: HardwareSettings) -> Hardware:
-    device = _device(settings.device)
+    device = choose_device(settings.device)
     if device.type == "cpu":
         keep_freed_memory()
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    bf16 = _has_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
+    bf16 = has_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    return Hardware(device, dtype, cache_bytes(settings, memory), settings.recompute)
+
+
+def cache_bytes(settings: HardwareSettings, gpu_bytes: int | None) -> int:
     if settings.cache_gb:
-        cache_bytes = int(settings.cache_gb * 2**30)
-    elif device.type == "cuda":
-        cache_bytes = torch.cuda.get_device_properties(device).total_memory // 6
-    else:
-        cache_bytes = 2**30
-    return Hardware(device, torch.bfloat16 if bf16 else torch.float32, cache_bytes, settings.recompute)
+        return int(settings.cache_gb * 2**30)
+    return gpu_bytes // 6 if gpu_bytes else 2**30
 
 
-def _device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    if name == "auto":
-        return torch.device(next(kind for kind, count in counts.items() if count))
-    device = torch.device(name)
+    device = torch.device(next(kind for kind, count in counts.items() if count) if name == "auto" else name)
     if (device.index or 0) >= counts[device.type]:
         raise UsageError(f"hardware.device is {name}, but PyTorch finds no such device here.")
-    return device
+    # The current device is a thread's own, and sampling may run on another thread.
+    return torch.device("cuda", torch.cuda.current_device()) if str(device) == "cuda" else device
 
 
-def _has_bf16(device: torch.device) -> bool:
+def has_bf16(device: torch.device) -> bool:
     """Only with instructions for it: emulated bf16 is several times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)

@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from etude.core.policy import ACTOR
 from etude.core.update import Example, Loss, Role, TokenBatch, Update, active, unit_keys
 from etude.core.value import Fit, Target, ValueBatch
 from etude.engine.backward import backward, units_span
-from etude.engine.budget import within_memory
 from etude.engine.critics import HEAD_PREFIX
 from etude.engine.engine import Engine
 
@@ -40,6 +41,14 @@ class Report:
             self.figures[name] += figure.detach().float().flatten().tolist()
         return loss
 
+    @classmethod
+    def of_all(cls, reports: Sequence[Self]) -> Self:
+        whole = cls(reports[0].of_critic, sum(r.turns for r in reports), sum(r.loss for r in reports))
+        for report in reports:
+            for name, figure in report.figures.items():
+                whole.figures[name] += figure
+        return whole
+
 
 class Learner:
     def __init__(self, engine: Engine, roles: Sequence[Role], learning_rate: float) -> None:
@@ -49,17 +58,13 @@ class Learner:
         self.optimizers = {name: self._optimizer(self._roles[name], learning_rate) for name in engine.weights}
 
     def update(self, update: Update | Fit) -> Report:
-        optimizer = self.optimizers[update.role]
-
-        def afresh() -> Report:
-            optimizer.zero_grad()
-            return self.backward(update)
-
-        report = within_memory(self._engine.path, afresh)
+        """With several ranks, each is given its share of the update, and all make the same step."""
+        optimizer, weights = self.optimizers[update.role], self._engine.weights[update.role]
+        report = self.gradient(update)
         if report.turns:
-            weights = self._engine.weights[update.role].values()
-            norm = torch.nn.utils.clip_grad_norm_(weights, self._roles[update.role].max_grad_norm)
+            norm = self._norm(update.role)
             if norm.isfinite() and torch.tensor(report.loss).isfinite():
+                clip_grads_with_norm_(weights.values(), self._roles[update.role].max_grad_norm, norm)
                 report.grad_norm = norm.item()
                 settings = optimizer.param_groups[0]
                 usual = settings["lr"]
@@ -74,9 +79,33 @@ class Learner:
         optimizer.zero_grad()
         return report
 
+    def gradient(self, update: Update | Fit) -> Report:
+        """Give the role's weights the gradient of all ranks' shares."""
+        engine, role, weights = self._engine, update.role, self._engine.weights[update.role]
+        if isinstance(update, Fit):
+            engine.critics.calibrate(role, [target.probe for target in update.targets])
+
+        def afresh() -> Report:
+            self.optimizers[role].zero_grad()
+            return self.backward(update)
+
+        def own() -> tuple[Report, set[str]]:
+            return engine.attempt(role, afresh), {name for name, w in weights.items() if w.grad is not None}
+
+        reports, reached = zip(*engine.ranks.pooled(own), strict=True)
+        # A weight that no rank reached keeps no gradient, so that Adam leaves it alone.
+        gradients = []
+        for weight in map(weights.__getitem__, sorted(set().union(*reached))):
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()
+            gradients.append(weight.grad)
+        engine.ranks.add_up(gradients)
+        if engine.shards:
+            engine.shards.hand_over_gradients(role)
+        return Report.of_all(reports)
+
     @torch.enable_grad()
     def backward(self, update: Update | Fit) -> Report:
-        """Add the update's gradient to the role's weights."""
+        """Add this rank's gradient to the role's weights."""
         if isinstance(update, Fit):
             return self._fit(update)
         examples = active(update.examples, update.loss)
@@ -98,7 +127,6 @@ class Learner:
         report = Report(of_critic=True, turns=len(probes))
         if not probes:
             return report
-        critics.calibrate(fit.role, probes)
         units = [target.unit for target in fit.targets]
         joined = fit.loss.by_unit and units_span(critics.packs(fit.role, probes), units)
 
@@ -108,6 +136,16 @@ class Learner:
 
         backward(lambda: critics.outputs(fit.role, probes), loss, joined, dim=0)
         return report
+
+    def _norm(self, role: str) -> Tensor:
+        engine = self._engine
+        gradients = {name: w.grad for name, w in engine.weights[role].items() if w.grad is not None}
+        rows = [gradients.pop(name) for name in engine.cut.names.get(role, ()) if name in gradients]
+        norm = get_total_norm(list(gradients.values()))
+        if rows:
+            engine.ranks.add_up([square := get_total_norm(rows).square()])
+            norm = (square + norm.square().to(square)).sqrt()
+        return norm
 
     def _optimizer(self, role: Role, usual: float) -> torch.optim.Adam:
         weights = self._engine.weights[role.name]
@@ -155,6 +193,7 @@ def _evaluate(
         keys = unit_keys(examples, loss.unit)
         numbers = {key: n for n, key in enumerate(dict.fromkeys(keys))}
         unit = per_turn(numbers[key] for key in keys).long()
+    sampled = per_token(example.tokens.decision_logprobs for example in examples)
     references = [example.reference_logprobs for example in examples]
     value, figures = loss(
         TokenBatch(
@@ -169,8 +208,9 @@ def _evaluate(
             ),
             weight=per_turn(example.weight for example in examples),
             unit=unit,
+            sampled_logprob=sampled if any(example.old_logprobs for example in examples) else None,
         )
     )
-    gap = (scores[0] - per_token(example.tokens.decision_logprobs for example in examples)).abs()
+    gap = (scores[0] - sampled).abs()
     fresh = per_turn(example.tokens.version == version for example in examples).bool()
     return value, {**figures, "gap": gap[fresh]}

@@ -25,20 +25,34 @@ def no_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_model(settings: ModelSettings, dtype: torch.dtype, device: torch.device) -> tuple[Any, Chat]:
-    """The causal language model, with dropout off, and its chat format."""
-    options = _four_bit_options(dtype, device) if settings.quantization else {}
+@contextmanager
+def _explained(settings: ModelSettings) -> Iterator[None]:
     try:
-        config = AutoConfig.from_pretrained(settings.name)
-        tokenizer = AutoTokenizer.from_pretrained(settings.name)
-        # PyTorch's fused attention cannot cap scores.
-        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-            options["attn_implementation"] = "eager"
-        with no_progress_bars():
-            model = AutoModelForCausalLM.from_pretrained(settings.name, dtype=dtype, **options)
+        yield
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UsageError(f"Could not load the model {settings.name!r}: {reason}") from error
+
+
+def load_config(settings: ModelSettings) -> Any:
+    with _explained(settings):
+        return AutoConfig.from_pretrained(settings.name)
+
+
+def load_tokenizer(settings: ModelSettings) -> Any:
+    with _explained(settings):
+        return AutoTokenizer.from_pretrained(settings.name)
+
+
+def load_model(settings: ModelSettings, dtype: torch.dtype, device: torch.device) -> tuple[Any, Chat]:
+    """The causal language model, with dropout off, and its chat format."""
+    options = _four_bit_options(dtype, device) if settings.quantization else {}
+    config, tokenizer = load_config(settings), load_tokenizer(settings)
+    # PyTorch's fused attention cannot cap scores.
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"
+    with _explained(settings), no_progress_bars():
+        model = AutoModelForCausalLM.from_pretrained(settings.name, dtype=dtype, **options)
     eos = model.generation_config.eos_token_id
     eos_ids = [] if eos is None else [eos] if isinstance(eos, int) else eos
     if settings.quantization:

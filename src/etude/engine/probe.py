@@ -22,12 +22,12 @@ TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
 
 def choose_path(
-    model: Any, hardware: Hardware, pack_tokens: int, frozen: int, flex: bool
+    model: Any, hardware: Hardware, pack_tokens: int, frozen: int, flex: bool, shortcuts: bool = True
 ) -> tuple[Path, str | None]:
     """The fastest path that agrees with the plain one, and the reason if a faster one did not."""
     plain = PlainPath(hardware, pack_tokens)
     reason = None
-    choices = [(frozen, True, flex), (frozen, True, False), (0, False, False)]
+    choices = [(frozen, shortcuts, flex), (frozen, shortcuts, False), (0, False, False)]
     for frozen_layers, lean, with_flex in dict.fromkeys(choices):
         try:
             stack = Stack(hardware, frozen_layers, lean)

@@ -29,6 +29,9 @@ class Roles(Protocol):
     def use(self, role: str) -> AbstractContextManager[Any]:
         """The Transformers model, acting as `role` until the block ends."""
 
+    def models(self) -> list[Any]:
+        """The distinct models that `use` may give."""
+
     def frozen_layers(self) -> int:
         """How many of the lowest layers give the same output for every role and weight version."""
 
@@ -69,6 +72,9 @@ class Copies:
     def use(self, role: str) -> Iterator[Any]:
         yield self._models[role]
 
+    def models(self) -> list[Any]:
+        return list(dict.fromkeys(self._models.values()))
+
     def frozen_layers(self) -> int:
         return 0
 
@@ -88,9 +94,9 @@ class Adapters:
             for name in others:
                 self._peft.load_adapter(settings.adapter, name, is_trainable=True)
         else:
-            self._peft = get_peft_model(model, _lora_config(model, settings), adapter_name=ACTOR)
+            self._peft = get_peft_model(model, lora_config(model, settings), adapter_name=ACTOR)
             for name in others:
-                self._peft.add_adapter(name, _lora_config(model, settings))
+                self._peft.add_adapter(name, lora_config(model, settings))
         self.trained = {role.name: self._weights_of(role.name) for role in roles if role.trained}
         self._peft.set_adapter(ACTOR)
         self._peft.eval()
@@ -116,6 +122,9 @@ class Adapters:
             finally:
                 self._peft.set_adapter(ACTOR)
 
+    def models(self) -> list[Any]:
+        return [self._model]
+
     def frozen_layers(self) -> int:
         layers = decoder_layers(self._model)
         depth = {id(weight): n for n, layer in enumerate(layers) for weight in layer.parameters()}
@@ -124,12 +133,15 @@ class Adapters:
     def merged(self) -> Any:
         return self._peft.merge_and_unload(adapter_names=[ACTOR])
 
-    def save_adapter(self, folder: Path) -> None:
-        """Write the actor in PEFT's format."""
-        config = copy.deepcopy(self._peft.peft_config[ACTOR])
+    def has_adapter(self, role: str) -> bool:
+        return role not in self._bare
+
+    def save_adapter(self, folder: Path, role: str = ACTOR) -> None:
+        """In PEFT's format."""
+        config = copy.deepcopy(self._peft.peft_config[role])
         config.base_model_name_or_path, config.inference_mode = self._base_name, True
         config.save_pretrained(str(folder))
-        state = get_peft_model_state_dict(self._peft, adapter_name=ACTOR, save_embedding_layers=False)
+        state = get_peft_model_state_dict(self._peft, adapter_name=role, save_embedding_layers=False)
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
@@ -145,7 +157,7 @@ def _open_adapter(model: Any, adapter: str, name: str) -> Any:
     return peft
 
 
-def _lora_config(model: Any, settings: ModelSettings) -> Any:
+def lora_config(model: Any, settings: ModelSettings) -> Any:
     layers = list(decoder_layers(model))
     chosen = layers if settings.lora_layers == "all" else layers[-settings.lora_layers :]
     inside = {id(module) for layer in chosen for module in layer.modules()}

@@ -4,67 +4,29 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 
 from etude.core.errors import EtudeError
-from etude.core.policy import Answer, ContextFull, Reply, Request, Stop, Tokens, TokenSet
+from etude.core.policy import Answer, Reply, Request, Tokens
 from etude.core.sequences import common_prefix
 from etude.engine.budget import within_memory
-from etude.engine.choices import ChoiceTrie
-from etude.engine.distribution import Allowed, draw
+from etude.engine.distribution import draw
+from etude.engine.draft import Draft
 from etude.engine.engine import Engine
-from etude.engine.grammar import Matcher
 from etude.engine.listing import drawn, options_of
 
 MAX_RUNNING = 256
-# How far forced tokens may take a reply under a grammar past its cap, to complete it.
-MAX_CLOSING_TOKENS = 128
 
 
-@dataclass(eq=False)
-class _Row:
-    """A reply in progress. It may grow to `room` tokens, and is charged `cost` tokens of the cache.
+class _Row(Draft):
+    """It is charged `cost` tokens of the cache."""
 
-    `following` is what its constraint allows next, and `allowed` what it allowed at each of `ids`.
-    """
-
-    request: Request
-    prompt: tuple[int, ...]
-    trie: ChoiceTrie | None
-    matcher: Matcher | None
-    room: int
-    rng: random.Random
-    cost: int = 0
-    ids: tuple[int, ...] = ()
-    logprobs: list[float] = field(default_factory=list)
-    allowed: list[TokenSet] = field(default_factory=list)
-    following: Allowed = None
-    cut: bool = False
-
-    def add(self, token: int, logprob: float) -> None:
-        self.ids += (token,)
-        self.logprobs.append(logprob)
-        if self.following is not None:
-            self.allowed.append(self.following)
-        if self.matcher:
-            self.matcher.add(token)
-
-    def add_forced(self) -> None:
-        """Go on to the next decision. Under a grammar, a reply that has no room for one is closed."""
-        while len(self.ids) < self.room + MAX_CLOSING_TOKENS:
-            if self.matcher:
-                self.following = self.matcher.allowed()
-                if self.following and len(self.following) > 1 and len(self.ids) >= self.room:
-                    self.following, self.cut = (self.matcher.closing_token(),), True
-            elif self.trie:
-                self.following = self.trie.allowed.get(self.ids)
-            if not self.following or len(self.following) > 1:
-                return
-            self.add(self.following[0], 0.0)
-        self.following, self.cut = None, self.matcher is not None and not self.matcher.ended
+    def __init__(self, request: Request, engine: Engine) -> None:
+        super().__init__(request, engine.chat, engine.context_limit)
+        self.rng = random.Random(request.seed)
+        self.cost = 0
 
 
 class LocalSampler:
@@ -88,7 +50,7 @@ class LocalSampler:
         rows, listed = [], []
         for request in requests:
             try:
-                row = self._open(request)
+                row = _Row(request, self._engine)
             except EtudeError as error:
                 answers.append((request, error))
                 continue
@@ -127,21 +89,6 @@ class LocalSampler:
                 held = max(map(len, request.stop), default=1) - 1
                 found.append((request, text[: max(len(text) - held, 0)]))
         return found
-
-    def _open(self, request: Request) -> _Row:
-        chat, limit = self._engine.chat, self._engine.context_limit
-        constraint = request.constraint
-        prompt = chat.prompt(request.messages, constraint.tools if constraint else ())
-        trie = chat.trie(request.choices) if request.choices else None
-        if len(prompt) + (trie.longest if trie else 1) > limit:
-            raise ContextFull(
-                f"a prompt of {len(prompt)} tokens leaves no room for a reply in a context of {limit}"
-            )
-        matcher = chat.grammar(constraint).matcher() if constraint and constraint.binds else None
-        room = trie.longest if trie else min(request.max_tokens, limit - len(prompt))
-        row = _Row(request, prompt, trie, matcher, room, random.Random(request.seed))
-        row.add_forced()
-        return row
 
     @torch.no_grad()
     def _pick_whole(self, role: str, rows: list[_Row]) -> list[Answer]:
@@ -190,38 +137,6 @@ class LocalSampler:
             )
         for row, (token, logprob) in zip(rows, picks, strict=True):
             row.add(token, logprob)
-            row.add_forced()
 
     def _finished(self, row: _Row) -> Reply | EtudeError | None:
-        if row.matcher and row.matcher.error:
-            return row.matcher.error
-        ending = self._ending(row)
-        if ending is None:
-            return None
-        request, (text, stop) = row.request, ending
-        allowed = tuple(row.allowed) if row.trie or row.matcher else None
-        version = self._engine.versions[request.role]
-        tokens = Tokens(row.prompt, row.ids, tuple(row.logprobs), allowed, request.temperature, version)
-        if request.constraint and request.constraint.kind != "none" and (tools := request.constraint.tools):
-            text, calls = self._engine.chat.syntax.read(text, tools)
-            return Reply(text, stop, tokens, calls)
-        rest = self._engine.chat.decode(row.ids)[len(text) :] if stop == "stop" else ""
-        return Reply(text, stop, tokens, stop_string=next(filter(rest.startswith, request.stop), None))
-
-    def _ending(self, row: _Row) -> tuple[str, Stop] | None:
-        if row.trie:
-            return (row.trie.complete[row.ids], "end") if row.ids in row.trie.complete else None
-        chat = self._engine.chat
-        out_of_room: Stop = "length" if row.room == row.request.max_tokens else "context"
-        if row.matcher:
-            text = "" if row.following else chat.decode(row.ids[:-1] if row.matcher.ended else row.ids)
-            return None if row.following else (text, out_of_room if row.cut else "end")
-        if row.ids and row.ids[-1] in chat.stop_ids:
-            return chat.decode(row.ids[:-1]), "end"
-        if row.request.stop:
-            text = chat.decode(row.ids)
-            if found := [text.index(stop) for stop in row.request.stop if stop in text]:
-                return text[: min(found)], "stop"
-        if len(row.ids) == row.room:
-            return chat.decode(row.ids), out_of_room
-        return None
+        return row.finished(self._engine.versions[row.request.role])

@@ -1,10 +1,13 @@
 """The `model` and `hardware` sections of a recipe."""
 
+import re
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from etude.core.settings import Settings
+
+MAX_PROCESSES, MAX_STALENESS = 4096, 8
 
 
 class ModelSettings(Settings):
@@ -35,3 +38,34 @@ class HardwareSettings(Settings):
     pack_tokens: PositiveInt | None = None
     recompute: bool = False
     cache_gb: PositiveFloat | None = None
+    learners: int = Field(1, ge=1, le=MAX_PROCESSES)
+    shard: bool = False
+    rollout_workers: int = Field(0, ge=0, le=MAX_PROCESSES)
+    address: str | None = None
+    servers: list[str] = Field(default_factory=list)
+    staleness: int = Field(0, ge=0, le=MAX_STALENESS)
+
+    @property
+    def samples_apart(self) -> bool:
+        """Whether episodes are played with other weights than the learners' own."""
+        return bool(self.rollout_workers or self.servers or self.staleness)
+
+    @model_validator(mode="after")
+    def _has_places(self) -> Self:
+        if self.learners > 1 and (self.device == "mps" or ":" in self.device):
+            raise ValueError("each learner takes a device of its own, so device must be auto, cpu or cuda")
+        if self.address and self.learners == 1 and not self.rollout_workers:
+            raise ValueError("nothing would run at that address: set rollout_workers or learners")
+        return self
+
+    @field_validator("servers", mode="before")
+    @classmethod
+    def _listed(cls, servers: Any) -> Any:
+        return list(filter(None, map(str.strip, servers.split(",")))) if isinstance(servers, str) else servers
+
+    @field_validator("servers")
+    @classmethod
+    def _addresses(cls, servers: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"(vllm|sglang)@https?://[^\s@/]+(/\S*)?", server) for server in servers):
+            raise ValueError("write each as vllm@URL or sglang@URL, and put a key in ETUDE_API_KEY")
+        return list(dict.fromkeys(servers))

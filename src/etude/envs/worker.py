@@ -20,16 +20,14 @@ from typing import IO, Any
 import cloudpickle
 
 from etude.core.errors import RunError, UsageError, describe
-from etude.core.loading import FILE_MODULE_PREFIX, load, remember
+from etude.core.loading import load, pickle_files_by_value, remember
 
 
 def pickle_factory(factory: object, settings: Mapping[str, Any]) -> bytes:
     """What a notebook defines travels by value: the factory, and any function that `settings` name."""
     values = [item for v in settings.values() for item in (v if isinstance(v, list) else [v])]
     named = {v: load(v, "env") for v in values if isinstance(v, str) and v.startswith("__main__:")}
-    for name, module in list(sys.modules.items()):
-        if name.startswith(FILE_MODULE_PREFIX):
-            cloudpickle.register_pickle_by_value(module)
+    pickle_files_by_value()
     try:
         return cloudpickle.dumps((factory, named))
     except Exception as error:

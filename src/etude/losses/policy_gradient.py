@@ -95,8 +95,13 @@ class UserObjective:
 
 @dataclass(frozen=True)
 class PolicyLoss:
+    """Where the old policy is not the one that sampled, each token's objective is weighed by their ratio, up
+    to `max_importance`.
+    """
+
     objective: Objective
     kl: float = 0.0
+    max_importance: float = 2.0
 
     @property
     def unit(self) -> Unit:
@@ -109,6 +114,10 @@ class PolicyLoss:
 
     def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
         loss, figures = self.objective(batch)
+        if batch.sampled_logprob is not None:
+            drift = batch.old_logprob - batch.sampled_logprob
+            loss = loss * drift.exp().clamp(max=self.max_importance)
+            figures |= {"drift": drift.abs(), "capped_share": drift.exp() > self.max_importance}
         loss = (
             loss - batch.entropy_bonus * batch.entropy + batch.opening_penalty * unlikelihood(batch.logprob)
         )

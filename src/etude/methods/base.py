@@ -10,7 +10,7 @@ from etude.collect.retelling import Scene
 from etude.collect.scoring import Reader, Scorer
 from etude.core.episode import Episode, Turn
 from etude.core.errors import UsageError
-from etude.core.policy import Tokens
+from etude.core.policy import ACTOR, Tokens
 from etude.core.settings import Settings
 from etude.core.task import Task
 from etude.core.update import Example, Role, Update
@@ -26,12 +26,13 @@ class Context(Arena, Studio, Reader, Protocol):
 
     `state` (JSON) and `buffer` are the method's own, kept from step to step and checkpointed.
     `figures` goes into the step's metrics. `gap` is the latest mean difference between the sampler's and the
-    learner's log-probabilities.
+    learner's log-probabilities, and `staleness` the steps of learning that the step's episodes have missed.
     """
 
     state: dict[str, Any]
     buffer: list[Episode]
     figures: dict[str, float | None]
+    staleness: int
 
     @property
     def gap(self) -> float: ...
@@ -82,8 +83,12 @@ class Method(Settings):
     """A collector, a credit rule and a loss. Its fields are the recipe's `method` section.
 
     It `implies` settings of other sections. Those under `eval` are defaults, and the others are required.
+    Its `speakers` are the roles that write replies. One that `can_lag` may get episodes of older weights,
+    and its `collect` does nothing but draw tasks and play them.
     """
 
+    can_lag: ClassVar[bool] = False
+    speakers: ClassVar[tuple[str, ...]] = (ACTOR,)
     needs_judge: ClassVar[bool] = False
     needs_forks: ClassVar[bool] = False
     implies: ClassVar[Mapping[str, Any]] = {}

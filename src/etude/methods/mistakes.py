@@ -12,7 +12,7 @@ from etude.collect.demonstrations import branch_off, branches_of, monte_carlo
 from etude.collect.retelling import scenes_of, with_correction
 from etude.core.env import Step
 from etude.core.episode import Episode, Turn
-from etude.core.policy import REFERENCE, Reply, Request
+from etude.core.policy import ACTOR, REFERENCE, Reply, Request
 from etude.core.seeds import derive
 from etude.core.update import Role, Update
 from etude.credit.distance import unlikeness, warped
@@ -37,6 +37,8 @@ class Branching(Fitting):
 
 class Steca(Branching):
     """STeCa: where an action did not raise the value, imitates a reflection and the expert's way on."""
+
+    speakers: ClassVar[tuple[str, ...]] = (ACTOR, REFERENCE)
 
     rollouts: PositiveInt = 5
     eta: NonNegativeFloat = 0.01

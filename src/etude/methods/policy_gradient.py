@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from etude.collect.groups import play_groups
 from etude.core.episode import Episode, Group, scored_groups
@@ -37,6 +37,7 @@ class PolicyGradient(Method):
     """
 
     min_group: ClassVar[int] = 2
+    can_lag: ClassVar[bool] = True
 
     tasks_per_step: PositiveInt = 8
     group_size: PositiveInt = 8
@@ -49,6 +50,7 @@ class PolicyGradient(Method):
     kl_in: Literal["loss", "reward"] = "loss"
     entropy: NonNegativeFloat = 0.0
     explore: NonNegativeFloat = 0.02
+    max_importance: float = Field(2.0, ge=1)
     credit: str | None = None
     loss: str | None = None
 
@@ -101,7 +103,7 @@ class PolicyGradient(Method):
 
     def improve(self, groups: list[Group], credit: Sequence[Credit], context: Context) -> Iterator[Update]:
         objective = UserObjective(load(self.loss, "method.loss")) if self.loss else self.objective()
-        loss = PolicyLoss(objective, self.kl if self.kl_in == "loss" else 0.0)
+        loss = PolicyLoss(objective, self.kl if self.kl_in == "loss" else 0.0, self.max_importance)
         numbers = itertools.count()
         examples = [self._examples(*pair, numbers) for pair in zip(groups, credit, strict=True)]
         batches = self._minibatches(examples, context)
@@ -109,7 +111,9 @@ class PolicyGradient(Method):
         # Both are read before the first update, and in the packs that the updates will use.
         if loss.kl:
             batches = [with_logprobs(batch, REFERENCE, "reference_logprobs", context) for batch in batches]
-        if objective.clip_range and context.gap > GAP_SHARE_OF_CLIP * objective.clip_range:
+        if context.staleness or (
+            objective.clip_range and context.gap > GAP_SHARE_OF_CLIP * objective.clip_range
+        ):
             batches = [with_logprobs(batch, ACTOR, "old_logprobs", context) for batch in batches]
         for batch in batches:
             yield Update(ACTOR, batch, loss)

@@ -106,6 +106,8 @@ class Eto(ByPairs):
 class _FromTheStart(Eto):
     """These play with the model as the stage began, so they need it whatever their reference is."""
 
+    speakers: ClassVar[tuple[str, ...]] = (ACTOR, REFERENCE)
+
     reference: Reference = "fixed"
 
     def roles(self) -> list[Role]:

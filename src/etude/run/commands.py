@@ -5,22 +5,24 @@ Each checks all that it can first, and only then imports torch.
 
 import statistics
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from etude.backends.ray import connected
 from etude.core.errors import UsageError
-from etude.core.extras import installed
 from etude.data.episodes import read_episode_file
-from etude.data.tasks import require_training
 from etude.engine.settings import ModelSettings
 from etude.run import files, layers
 from etude.run.evaluation import Evaluation, evaluate_policy
-from etude.run.folder import RunFolder, by_step, check_unused, default_path
+from etude.run.folder import RunFolder, by_step, check_unused
 from etude.run.layers import Layer
-from etude.run.material import Material
+from etude.run.planning import plan_training
 from etude.run.progress import Progress
 from etude.run.recipe import resolve
 from etude.run.result import TrainResult
-from etude.run.resume import resumed_recipe
+from etude.run.scale.launch import launched, spawned, under_launcher
+from etude.run.scale.ray_train import train_on_ray
 from etude.run.startup import (
     from_checkpoint,
     helpers_of,
@@ -31,6 +33,9 @@ from etude.run.startup import (
     started,
 )
 
+if TYPE_CHECKING:
+    from etude.engine.ranks import Ranks
+
 _TRAINED_UNDER = {
     "choices": "pick among each observation's choices",
     "regex": "match a regular expression",
@@ -40,54 +45,43 @@ _TRAINED_UNDER = {
 
 
 def run_training(recipe_name: str | Path | None, resume: Path | None, overrides: Layer) -> TrainResult:
+    lead = partial(_train, recipe_name, resume, overrides)
+    return under_launcher(lead) if launched() else lead(None)
+
+
+def _train(
+    recipe_name: str | Path | None, resume: Path | None, overrides: Layer, ranks: "Ranks | None"
+) -> TrainResult:
+    """`ranks` are those of a launcher."""
     with Progress() as progress, ExitStack() as stack:
-        folder = None
-        if resume:
-            if recipe_name:
-                raise UsageError("A resumed run has its recipe already: give a recipe or a run, not both.")
-            folder = RunFolder(resume)
-            stack.enter_context(folder.locked())
-            recipe, changes = resumed_recipe(folder, overrides, progress.warn)
-            done = max(by_step(folder.checkpoints), default=0) - (recipe.total_steps - recipe.steps)
-            if recipe.steps < done:
-                raise UsageError(f"steps is {recipe.steps}, but the run has already done {done}.")
-        else:
-            recipe = resolve(layers.starting_point(recipe_name, overrides), overrides)
-            recipe.to_layer()
-            if recipe.out:
-                check_unused(Path(recipe.out).expanduser())
-        if not is_local(recipe.model):
+        plan = plan_training(recipe_name, resume, overrides, progress.warn, stack)
+        recipe, hardware = plan.recipe, plan.recipe.hardware
+        if ranks and hardware.learners not in (1, ranks.size):
             raise UsageError(
-                f"{recipe.model.name} has no weights here to train. It can be used to eval and collect."
+                f"hardware.learners is {hardware.learners}, but {ranks.size} processes were started."
             )
-        for sink in recipe.sinks:
-            installed(sink, sink)
-        tasks = require_training(recipe.tasks())
-        material = Material(recipe, progress.warn)
-        recipe = material.with_default_steps(recipe)
-        if folder and folder.info.get("data") != material.fingerprint:
-            raise UsageError(f"{recipe.data.name} has changed since {folder.path} was trained on it.")
-        runner = stack.enter_context(started(recipe, tasks, progress))
+        runner = stack.enter_context(started(recipe, plan.tasks, progress))
+        if hardware.address and hardware.learners > 1 and not ranks:
+            with connected(hardware.address) as ray:
+                run = plan.open_folder(stack).path
+                stack.close()  # The first learner takes the lock.
+                train_on_ray(ray, recipe, run, run_training, progress.warn)
+            return TrainResult.of(RunFolder(run))
         helpers = helpers_of(recipe, progress, stack)
 
         from etude.run.loop import Loop
+        from etude.run.scale.assembly import assemble
         from etude.run.trainer import Trainer
 
-        trainer = Trainer(recipe, tasks, runner, material, helpers)
-        material.fit(trainer.engine)
+        samplers = assemble(
+            recipe, runner, ranks or stack.enter_context(spawned(hardware)), stack, progress.warn
+        )
+        trainer = Trainer(recipe, plan.tasks, runner, plan.material, helpers, samplers)
+        plan.material.fit(trainer.engine)
         report_fallback(trainer.engine, progress)
-        if folder:
-            folder.amend_recipe(changes)
-        else:
-            path = Path(recipe.out).expanduser() if recipe.out else default_path(recipe)
-            folder = RunFolder.create(
-                path,
-                recipe,
-                {"state": "running", "step": 0, "tasks": tasks.fingerprint, "data": material.fingerprint},
-            )
-            stack.enter_context(folder.locked())
+        folder = plan.open_folder(stack)
         remember_replies(recipe, runner, helpers, folder.path / "replies.jsonl")
-        return Loop(recipe, tasks, runner, trainer, folder, progress).run()
+        return Loop(recipe, plan.tasks, runner, trainer, folder, progress).run()
 
 
 def run_evaluation(target: str | Path, checkpoint: str | int | None, overrides: Layer) -> Evaluation:
@@ -152,9 +146,9 @@ def run_export(run: Path, destination: Path, merge: bool, checkpoint: str | int)
 
     from etude.run.exporting import write_export
 
-    with files.atomically(destination.resolve()) as partial:
-        partial.mkdir()
-        write_export(partial, model, saved, merge, notes)
+    with files.atomically(destination.resolve()) as staging:
+        staging.mkdir()
+        write_export(staging, model, saved, merge, notes)
     if constraint:
         Progress().say(
             f"This policy was trained to {_TRAINED_UNDER[constraint]}. Constrain decoding in the same way "

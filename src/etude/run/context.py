@@ -10,18 +10,18 @@ from etude.collect.retelling import Scene
 from etude.collect.runner import Runner
 from etude.core.episode import Episode, Turn, as_demonstration
 from etude.core.errors import EtudeError, RunError
-from etude.core.policy import ACTOR, REFERENCE, Reply, Request, Sampler, Tokens, answer_all
+from etude.core.policy import ACTOR, Reply, Request, Sampler, Tokens, answer_all
 from etude.core.seeds import derive
 from etude.core.task import Task
 from etude.core.value import Probe, Values
 from etude.data.lessons import Lesson
 from etude.data.tasks import Passes, Tasks
-from etude.engine.engine import Engine
-from etude.engine.learner import Learner, Report
+from etude.engine.learner import Report
 from etude.engine.sampler import LocalSampler
 from etude.run.metrics import mean
 from etude.run.notes import Notebook
 from etude.run.recipe import Recipe
+from etude.run.scale.samplers import Remote, Samplers
 
 GAP_SAMPLE_TURNS = 4
 
@@ -46,15 +46,14 @@ class Means:
     tasks: Tasks
     runner: Runner
     helpers: Mapping[str, Sampler | None]
-    engine: Engine
-    learner: Learner
+    samplers: Samplers
     records: Sequence[Passes[Lesson] | None]
     first_step: int
 
 
 class StepContext:
     """`played` has the model's own episodes, `sampling` the time that they took it, and `encoded` the turns
-    that it was shown.
+    that it was shown. `sampler` gives the model, by default at the learner's present weights.
     """
 
     def __init__(
@@ -63,13 +62,15 @@ class StepContext:
         position: Position,
         buffer: Sequence[Episode],
         on_progress: Callable[[int, int], None],
+        sampler: Callable[[], LocalSampler | Remote] | None = None,
     ) -> None:
-        self._means, self._engine, self._position = means, means.engine, position
+        self._means, self._team, self._position = means, means.samplers.team, position
+        self._engine, self._sampler = self._team.engine, sampler or means.samplers.present
         self._on_progress = on_progress
         self._tasks_drawn, self._records_drawn = position.tasks_drawn, list(position.records_drawn)
         self._gap = position.gap
         self.seed = derive(means.recipe.seed, "step", position.step + 1)
-        self.max_tokens, self.context_limit = means.recipe.agent.max_tokens, means.engine.context_limit
+        self.max_tokens, self.context_limit = means.recipe.agent.max_tokens, self._engine.context_limit
         self.steps_done = position.step - means.first_step
         self.has_data = means.records[False] is not None
         self.state, self.buffer = copy.deepcopy(position.method), list(buffer)
@@ -80,6 +81,13 @@ class StepContext:
         self.played: list[Episode] = []
         self.encoded: list[Tokens] = []
         self.sampling = 0.0
+        self.staleness = 0
+
+    def adopt(self, early: "StepContext") -> None:
+        """Take over a collection that was made ahead of its step."""
+        self._tasks_drawn, self.staleness = early._tasks_drawn, early.staleness
+        self.played += early.played
+        self.figures |= early.figures
 
     def position_after(self, gap: float | None) -> Position:
         return replace(
@@ -107,14 +115,14 @@ class StepContext:
         runner = self._means.runner
         if teacher:
             return [as_demonstration(episode) for episode in runner.play(plays, self._means.helpers[teacher])]
-        sampler = LocalSampler(self._engine)
+        sampler = self._sampler()
         episodes = runner.play(plays, sampler, on_progress=lambda n: self._on_progress(n, len(plays)))
         self.played += episodes
         self.sampling += sampler.seconds
         return episodes
 
     def ask(self, model: str | None, requests: Sequence[Request]) -> list[Reply | EtudeError]:
-        own = LocalSampler(self._engine)
+        own = self._sampler()
         if (sampler := self._means.helpers[model] if model else own) is None:
             raise RunError("An expert only acts. A method's helper must be a model or an endpoint.")
         answers = answer_all(sampler, requests)
@@ -125,11 +133,10 @@ class StepContext:
         return self._means.runner.retell(episode, scenes)
 
     def restart(self) -> None:
-        self._engine.copy(REFERENCE, ACTOR)
-        self._means.learner.optimizers[ACTOR].state.clear()
+        self._team.restart()
 
     def follow(self, role: str, leader: str, share: float) -> None:
-        self._engine.copy(leader, role, share)
+        self._team.copy(leader, role, share)
 
     def sequels(self, episodes: Sequence[Episode]) -> list[Turn | None]:
         return self._means.runner.sequels(episodes)
@@ -151,7 +158,7 @@ class StepContext:
         return self._engine.prompt(turn)
 
     def values(self, role: str, probes: Sequence[Probe]) -> list[Values]:
-        return self._engine.values(role, probes)
+        return self._team.values(role, probes)
 
     def tokens(self, turn: Turn) -> Tokens:
         tokens = self._engine.tokens(turn)
@@ -165,7 +172,7 @@ class StepContext:
         return tokens
 
     def logprobs(self, role: str, turns: Sequence[Tokens]) -> list[list[float]]:
-        return self._engine.logprobs(role, turns)
+        return self._team.logprobs(role, turns)
 
     @property
     def gap(self) -> float:
@@ -174,14 +181,12 @@ class StepContext:
         return self._gap or 0.0
 
     def measure_gap(self) -> float | None:
-        """From a few turns, for when no update has measured it in passing."""
+        """For when no update has measured it: from a few turns, or else from the samplers' checks."""
         tokens = (t.reply.tokens for episode in self.played for t in episode.turns if t.role == ACTOR)
-        fresh = [
-            t
-            for t in tokens
-            if t and t.decisions and t.temperature and t.version == self._engine.versions[ACTOR]
-        ]
-        turns = fresh[:GAP_SAMPLE_TURNS]
+        drawn = [t for t in tokens if t and t.decisions and t.temperature]
+        turns = [t for t in drawn if t.version == self._engine.versions[ACTOR]][:GAP_SAMPLE_TURNS]
+        if drawn and not turns:
+            return self._means.samplers.gaps.get(max(t.version for t in drawn))
         pairs = zip(turns, self.logprobs(ACTOR, turns), strict=True)
         return mean(
             abs(a - b) for turn, now in pairs for a, b in zip(turn.decision_logprobs, now, strict=True)

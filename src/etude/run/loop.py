@@ -11,14 +11,13 @@ from itertools import accumulate
 from etude.collect.runner import Runner
 from etude.collect.scripted import ScriptedSampler, uniform
 from etude.core.errors import describe
+from etude.core.interrupts import finishing_first
 from etude.data.tasks import Tasks
 from etude.engine.roles import Adapters
-from etude.engine.sampler import LocalSampler
 from etude.run import files
 from etude.run.evaluation import Evaluation, evaluate_policy
 from etude.run.folder import RunFolder, by_step, step_name
 from etude.run.health import Health
-from etude.run.interrupts import finishing_first
 from etude.run.notes import Notebook
 from etude.run.progress import Progress
 from etude.run.recipe import Recipe
@@ -52,7 +51,10 @@ class Loop:
         if saved := by_step(folder.checkpoints):
             self._trainer.load(saved[max(saved)])
         folder.rewind(self._step)
-        folder.note(state="running", error=None, hardware=engine.hardware.describe(), path=engine.path.name)
+        hardware = {**engine.hardware.describe(), "learners": engine.ranks.size}
+        folder.note(state="running", error=None, hardware=hardware, path=engine.path.name)
+        if uploads := self._trainer.samplers.uploads:
+            uploads.folder = folder.path / f"{files.PARTIAL}served"
         self._progress.begin(self._recipe, folder, self._step)
         self._sinks = Sinks(self._recipe.sinks, folder, self._step, self._progress.warn)
         try:
@@ -73,6 +75,7 @@ class Loop:
             self._progress.stopped(folder, max(by_step(folder.checkpoints), default=0))
             raise
         finally:
+            self._trainer.close()
             self._sinks.close()
         folder.note(state="finished")
         return TrainResult.of(folder)
@@ -104,7 +107,7 @@ class Loop:
         self._progress.activity("held-out tasks")
         engine = self._trainer.engine
         engine.path.forget()
-        setting = (self._recipe, self._tasks, self._runner, LocalSampler(engine))
+        setting = (self._recipe, self._tasks, self._runner, self._trainer.samplers.present())
         with engine.critics.apart():
             result, episodes = evaluate_policy(*setting, self._step, self._progress.episodes, engine)
         if not self._step:

@@ -117,6 +117,7 @@ class Progress:
         self._steps = recipe.total_steps
         self._bar.update(self._task, total=recipe.total_steps + 1, completed=step)
         where = "{device}, {precision}".format(**folder.info["hardware"])
+        where += f", {learners} learners" if (learners := folder.info["hardware"]["learners"]) > 1 else ""
         env = recipe.env.name.rpartition(":")[2] if recipe.has_env else recipe.data.name
         methods = ", then ".join(stage.method.name for stage in recipe.all_stages)
         self.say(f"Training {recipe.model.name} on {env} with {methods} ({where})", "bold")

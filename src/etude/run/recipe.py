@@ -106,6 +106,11 @@ class Recipe(Settings):
             roles[REFERENCE] = replace(roles[REFERENCE], trained=True)
         return list(roles.values())
 
+    def speakers(self) -> list[Role]:
+        """The roles that write replies."""
+        names = {name for stage in self.all_stages for name in stage.method.speakers}
+        return [role for role in self.roles() if role.name in names]
+
     def tasks(self) -> Tasks:
         return load_tasks(self.env.tasks, self.eval.tasks)
 
@@ -171,6 +176,7 @@ def resolve(base: Layer, overrides: Layer) -> Recipe:
         [stage.method for stage in recipe.all_stages], recipe.has_env, bool(data), bool(recipe.judge.name)
     )
     _check_scorer(recipe)
+    _check_hardware(recipe)
     check_capture(recipe.agent, recipe.env, [stage.method for stage in recipe.all_stages])
     return recipe
 
@@ -184,6 +190,26 @@ def _check_scorer(recipe: Recipe) -> None:
     if recipe.eval.candidates > 1 and recipe.scorer and recipe.scorer.reads == "transcript":
         raise UsageError(
             "An outcome model scores whole episodes. Use eval.best_of in place of eval.candidates."
+        )
+
+
+def _check_hardware(recipe: Recipe) -> None:
+    hardware, model = recipe.hardware, recipe.model
+    if hardware.staleness and not any(stage.method.can_lag for stage in recipe.all_stages):
+        raise UsageError(
+            f"{recipe.method.name} cannot collect ahead of its updates, so it needs hardware.staleness=0. "
+            "Policy-gradient methods can."
+        )
+    if hardware.shard and model.quantization:
+        raise UsageError("A 4-bit model cannot be sharded. Set hardware.shard=false.")
+    if hardware.servers and model.choices != "trie":
+        raise UsageError(
+            f"Inference servers pick choices token by token, and model.choices is {model.choices}."
+        )
+    if hardware.servers and model.train == "full" and len(recipe.speakers()) > 1:
+        raise UsageError(
+            "This method also plays with the starting model. Inference servers can hold both only with "
+            "model.train=lora."
         )
 
 

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,29 @@ from pydantic import TypeAdapter, ValidationError
 from etude.collect.runner import Runner
 from etude.core.episode import Episode
 from etude.core.policy import ACTOR, REFERENCE, Sampler
-from etude.core.seeds import derive
 from etude.core.update import Update
 from etude.data.episodes import read_episode_file, write_episodes
 from etude.data.tasks import Passes, Tasks
-from etude.engine.engine import Engine
 from etude.engine.learner import Learner
 from etude.engine.path import Journal
-from etude.engine.state import load_state, load_store, save_state, save_store
+from etude.engine.ranks import Ranks
 from etude.run import files
+from etude.run.ahead import Ahead
 from etude.run.context import Means, Position, StepContext
 from etude.run.material import Material
 from etude.run.metrics import outcomes, sampling_figures, update_figures
 from etude.run.recipe import Recipe
+from etude.run.scale.assembly import assemble
+from etude.run.scale.samplers import Samplers
 
 LEARNING_RATES = {"lora": 5e-4, "full": 1e-5}
 
 
 class Trainer:
-    """`material` has the records of each stage, and `helpers` the models that methods may name."""
+    """`material` has the records of each stage, and `helpers` the models that methods may name.
+
+    Without `samplers`, it works in this process alone.
+    """
 
     def __init__(
         self,
@@ -39,33 +44,47 @@ class Trainer:
         runner: Runner,
         material: Material | None = None,
         helpers: Mapping[str, Sampler | None] | None = None,
+        samplers: Samplers | None = None,
     ) -> None:
         self._recipe, self._tasks, self._runner = recipe, tasks, runner
         self._material, self._helpers = material, {} if helpers is None else helpers
-        self.engine = Engine(
-            recipe.model, recipe.hardware, self._recipe.roles(), derive(recipe.seed, "weights")
-        )
+        self.samplers = samplers or assemble(recipe, runner, Ranks(), ExitStack(), warn=lambda message: None)
+        self._team, self.engine = self.samplers.team, self.samplers.team.engine
+        self._ahead: Ahead | None = None
         self.position = Position()
         self._kept: list[Episode] = []
         self._journal: Journal = []
         self.on_progress: Callable[[int, int], None] = lambda finished, total: None
         self._enter(self._stage_of(1)[0])
 
+    @property
+    def learner(self) -> Learner:
+        return self._team.first.learner
+
+    def close(self) -> None:
+        """Stop collecting ahead."""
+        if self._ahead:
+            self._ahead.close()
+
     def collect(self) -> list[Episode]:
         """Begin the next step. Until `learn` is called, the trainer can still be saved as it was."""
-        self._started, self._computed = time.perf_counter(), self.engine.path.computed
+        self._started, self._computed = time.perf_counter(), self._computed_so_far()
         stage, first = self._stage_of(self.position.step + 1)
         if first and self.position.step:
             self._enter(stage)
             self.position, self._kept = replace(self.position, records_drawn=(0, 0), method={}), []
         if first and REFERENCE in self.engine.weights:
-            self.engine.copy(ACTOR, REFERENCE)
+            self._team.copy(ACTOR, REFERENCE)
         # Rounding depends on what is cached, so a step starts from what a checkpoint can bring back.
         with self.engine.roles.use(ACTOR) as model:
             self.engine.path.restore(model, self._journal)
         self._context = StepContext(self._means, self.position, self._kept, self.on_progress)
         self._context.sampling = time.perf_counter() - self._started
-        return self._method.collect(self._context)
+        if not self._ahead:
+            return self._method.collect(self._context)
+        episodes = self._ahead.collect(self._context, self.position)
+        self._context.sampling = time.perf_counter() - self._started  # The rest was hidden behind updates.
+        return episodes
 
     def learn(self, episodes: list[Episode]) -> dict[str, Any]:
         """Finish the step and return its metrics."""
@@ -73,7 +92,7 @@ class Trainer:
         collected, sampled = time.perf_counter(), context.sampling
         context.notebook.know_all(episodes)
         for update in self._method.updates(episodes, context):
-            context.reports.append(report := self.learner.update(update))
+            context.reports.append(report := self._team.update(update))
             if isinstance(update, Update) and not report.skipped:
                 context.notebook.learned(update)
         figures = update_figures(context.reports)
@@ -96,8 +115,14 @@ class Trainer:
             **sampling_figures(own, context.encoded),
             "episodes_demonstrated": len(episodes) - len(own),
             "episodes_for_values": len(context.played) - len(own),
-            "tokens_computed": self.engine.path.computed - self._computed,
+            "tokens_computed": self._computed_so_far() - self._computed,
             "pack_tokens": self.engine.path.pack_tokens,
+            **({"staleness": context.staleness} if self._recipe.hardware.staleness else {}),
+            **(
+                {"workers_replaced": crew.replaced}
+                if (crew := self.samplers.crew) and self._recipe.hardware.rollout_workers
+                else {}
+            ),
             **figures,
             **context.figures,
         }
@@ -107,8 +132,7 @@ class Trainer:
         return self._context.notebook.noted(episodes, self.engine.chat.piece)
 
     def save(self, folder: Path) -> None:
-        save_state(folder, self.engine.weights, self.learner.optimizers)
-        save_store(folder, self.engine.critics.store)
+        self._team.save(folder)
         (folder / "state.json").write_text(json.dumps(asdict(self.position), indent=2))
         if self._kept:
             write_episodes(folder / "buffer.parquet", self._kept, self.position.step)
@@ -117,12 +141,12 @@ class Trainer:
     def load(self, folder: Path) -> None:
         self.position = Position(**files.read_json(folder / "state.json"))
         self._enter(self._stage_of(self.position.step + 1)[0])
-        load_state(folder, self.engine.weights, self.learner.optimizers)
-        load_store(folder, self.engine.critics.store, self.engine.hardware.device)
-        self.engine.versions.clear()
-        self.engine.versions.update(self.position.versions)
+        self._team.load(folder, self.position.versions)
         self._journal = _read_journal(folder / "cache.json")
         self._kept = read_episode_file(buffer) if (buffer := folder / "buffer.parquet").exists() else []
+
+    def _computed_so_far(self) -> int:
+        return self._team.computed + self.samplers.computed
 
     def _stage_of(self, step: int) -> tuple[int, bool]:
         """The stage's number, and whether `step` is its first."""
@@ -136,15 +160,19 @@ class Trainer:
         """Each stage has a new optimiser."""
         self._method = self._recipe.all_stages[stage].method
         roles = {role.name: role for role in (*self._recipe.roles(), *self._method.roles())}
-        self.learner = Learner(self.engine, list(roles.values()), LEARNING_RATES[self._recipe.model.train])
+        self._team.enter(list(roles.values()), LEARNING_RATES[self._recipe.model.train])
         sources = (
             [self._material.by_stage[stage], self._material.general[stage]] if self._material else [[], []]
         )
         records = [Passes(lessons) if lessons else None for lessons in sources]
         begun = sum(each.steps for each in self._recipe.stages[:stage])
         self._means = Means(
-            self._recipe, self._tasks, self._runner, self._helpers, self.engine, self.learner, records, begun
+            self._recipe, self._tasks, self._runner, self._helpers, self.samplers, records, begun
         )
+        self.close()
+        lags = self._recipe.hardware.staleness and self._method.can_lag
+        last = begun + self._recipe.all_stages[stage].steps
+        self._ahead = Ahead(self._method, self._means, last) if lags else None
 
 
 def _read_journal(file: Path) -> Journal:

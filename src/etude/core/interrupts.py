@@ -7,12 +7,24 @@ from contextlib import contextmanager
 from types import FrameType
 
 
+def _is_interruptible() -> bool:
+    return threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT))
+
+
+@contextmanager
+def ignoring_interrupts() -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, lambda *_: None) if _is_interruptible() else None
+    try:
+        yield
+    finally:
+        if previous:
+            signal.signal(signal.SIGINT, previous)
+
+
 @contextmanager
 def finishing_first() -> Iterator[None]:
     """Hold back one Ctrl-C until the block ends. A second one interrupts at once."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        signal.getsignal(signal.SIGINT)
-    ):
+    if not _is_interruptible():
         yield
         return
     pressed = False

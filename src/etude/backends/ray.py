@@ -1,0 +1,63 @@
+"""A connection to Ray: the user's own, a cluster at an address, or one started here for the run."""
+
+import logging
+import site
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from etude.core.errors import RunError
+from etude.core.extras import need
+from etude.core.variables import environment
+
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR}
+
+
+@contextmanager
+def connected(address: str | None, cpus: int = 0, gpus: Sequence[str] = ()) -> Iterator[Any]:
+    """Yields the module. A Ray that is started here offers that many `cpus`, and the devices in `gpus`."""
+    ray = need("ray", "ray")
+    if ray.is_initialized():
+        yield ray
+        return
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        try:
+            if address:
+                ray.init(address, **_QUIET)
+            else:
+                _start(ray, cpus, gpus, stack)
+        except (ConnectionError, OSError, ValueError) as error:
+            raise RunError(f"Could not reach Ray{f' at {address}' if address else ''}: {error}") from None
+        yield ray
+
+
+def _start(ray: Any, cpus: int, gpus: Sequence[str], stack: ExitStack) -> None:
+    """On loopback, and without the calls to cloud metadata addresses that Ray makes even with its usage
+    reports off. It makes none if its home folder holds a cluster's configuration.
+    """
+    home = stack.enter_context(tempfile.TemporaryDirectory(prefix="etude-ray-"))
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    constants = ray._private.ray_constants
+    stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
+    stack.callback(ray.shutdown)
+    constants.ENABLE_RAY_CLUSTER = False  # It was read from the variable below at import.
+    for_workers = {"env_vars": {"HOME": str(Path.home())}}
+    variables = {
+        "HOME": home,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+    }
+    with environment(variables):
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=len(gpus),
+            include_dashboard=False,
+            runtime_env=for_workers,
+            **_QUIET,
+        )

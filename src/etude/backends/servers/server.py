@@ -1,0 +1,212 @@
+"""What is asked of an inference server, and how its outages are waited out."""
+
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from etude.core.errors import RunError
+from etude.core.extras import need
+from etude.core.policy import ContextFull
+
+T = TypeVar("T")
+
+MAX_IN_FLIGHT = 256
+REPLY_SECONDS = 600.0
+# Long enough for a server to start again.
+OUTAGE_SECONDS = 300.0
+MAX_FAULTS = 3
+_BUSY = (408, 429, 502, 503, 504)
+_CONTEXT_FULL = re.compile(r"context.(length|size|window)|maximum allowed length", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Upload:
+    """One version of a role's weights, in a `folder` that the server can read. With none, the bare model."""
+
+    label: str
+    folder: str | None
+    is_adapter: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """Some tokens after `prompt`: one of `allowed`, or as a `grammar` in Lark permits, or free."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    temperature: float
+    seed: int
+    stop_ids: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+    allowed: tuple[int, ...] | None = None
+    grammar: str | None = None
+
+
+# Each token with its log-probability.
+Sampled = list[tuple[int, float]]
+
+
+class ServerLost(RunError):
+    """It cannot give what the learner's weights would. This ends the run, and not just an episode."""
+
+
+class Refused(RunError):
+    def __init__(self, url: str, path: str, status: int, said: str) -> None:
+        super().__init__(f"{url} answered {path} with {status}: {said:.500}")
+        self.status, self.said = status, said
+
+
+class Unavailable(RunError):
+    """Worth trying again."""
+
+
+class Behind(RunError):
+    """It does not have the weights that were asked for."""
+
+
+class Server:
+    """A subclass speaks one project's dialect. Its `needs` say how the server must be started."""
+
+    needs: ClassVar[Mapping[str, str]]
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._urllib3 = need("urllib3", "servers")
+        key = os.environ.get("ETUDE_API_KEY")
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {key}"} if key else {}
+        )
+        timeout = self._urllib3.Timeout(connect=10, read=REPLY_SECONDS)
+        self._pool = self._urllib3.PoolManager(maxsize=MAX_IN_FLIGHT, retries=False, timeout=timeout)
+        self._loading, self._closed = threading.Lock(), threading.Event()
+        self.model, self.context_limit = "", 0
+
+    def greet(self, patiently: bool = False) -> None:
+        """Learn the name and the context of its model."""
+        card = (self._patiently(self._cards) if patiently else self._cards())[0]
+        self.model, self.context_limit = card["id"], card.get("max_model_len") or 0
+
+    def hold(self, upload: Upload) -> None:
+        """Have it load these weights, unless it has them."""
+
+        def load() -> None:
+            if upload.folder and not self._has(upload):
+                (self._load_adapter if upload.is_adapter else self._load_model)(upload)
+                if not self._has(upload):
+                    raise ServerLost(f"{self.url} missed an update, though it accepted it.")
+
+        try:
+            with self._loading:
+                self._patiently(load)
+        except Refused as error:
+            advice = self.needs["adapters" if upload.is_adapter else "models"]
+            raise ServerLost(
+                f"A server did not take the new weights. {error} It needs {advice}, and must be able to read "
+                f"{upload.folder}."
+            ) from None
+
+    def release(self, upload: Upload) -> None:
+        """As far as it is there to do so."""
+        try:
+            if upload.folder and upload.is_adapter:
+                self._unload_adapter(upload)
+        except (Refused, Unavailable):
+            pass
+
+    def sample(self, call: Call, upload: Upload) -> Sampled:
+        """A server that has started again is given the weights again. No token from others is returned."""
+        faults = reloads = 0
+        while True:
+            try:
+                return self._patiently(lambda: self._generate(call, upload))
+            except Behind as error:
+                if (reloads := reloads + 1) > MAX_FAULTS:
+                    raise ServerLost(
+                        f"{self.url} missed an update, though it says that it has it: {error}"
+                    ) from None
+                self.hold(upload)
+            except Refused as error:
+                if error.status == 400 and _CONTEXT_FULL.search(error.said):
+                    raise ContextFull(str(error)) from None
+                if error.status < 500 or (faults := faults + 1) > MAX_FAULTS:
+                    raise
+
+    def close(self) -> None:
+        self._closed.set()
+        self._pool.clear()
+
+    def _generate(self, call: Call, upload: Upload) -> Sampled:
+        raise NotImplementedError
+
+    def _model_label(self) -> str | None:
+        raise NotImplementedError
+
+    def _load_model(self, upload: Upload) -> None:
+        raise NotImplementedError
+
+    def _load_adapter(self, upload: Upload) -> None:
+        try:
+            self._adapters("load", {"lora_name": upload.label, "lora_path": upload.folder})
+        except Refused as error:
+            if "already" not in error.said:  # Another rollout worker came first.
+                raise
+
+    def _unload_adapter(self, upload: Upload) -> None:
+        self._adapters("unload", {"lora_name": upload.label})
+
+    def _adapters(self, verb: str, body: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _has(self, upload: Upload) -> bool:
+        if upload.is_adapter:
+            return any(card["id"] == upload.label for card in self._cards())
+        return self._model_label() == upload.label
+
+    def _cards(self) -> list[dict[str, Any]]:
+        """The model's comes first, and then the adapters'."""
+        answer = self._ask("/v1/models")
+        if not isinstance(answer, dict) or not answer.get("data"):
+            raise RunError(f"{self.url} lists no model at /v1/models, so it is not an inference server.")
+        return answer["data"]
+
+    def _paired(self, ids: list[int], logprobs: list[Any]) -> Sampled:
+        if (
+            not ids
+            or len(ids) != len(logprobs)
+            or not all(isinstance(p, int | float) and p <= 1e-3 for p in logprobs)
+        ):
+            raise RunError(f"{self.url} gave {len(ids)} tokens with the log-probabilities {logprobs!r:.200}")
+        return [(token, min(float(logprob), 0.0)) for token, logprob in zip(ids, logprobs, strict=True)]
+
+    def _ask(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        """With a body, a POST. Returns JSON, or text where the answer is not JSON."""
+        try:
+            method, sent = ("GET", None) if body is None else ("POST", json.dumps(body))
+            response = self._pool.request(method, self.url + path, body=sent, headers=self._headers)
+        except self._urllib3.exceptions.HTTPError as error:
+            raise Unavailable(f"Could not reach {self.url}: {error}") from None
+        text = response.data.decode("utf-8", "replace")
+        if response.status in _BUSY:
+            raise Unavailable(f"{self.url} answered {path} with {response.status}: {text:.500}")
+        if response.status != 200:
+            raise Refused(self.url, path, response.status, text)
+        try:
+            return json.loads(text)
+        except ValueError:
+            return text
+
+    def _patiently(self, work: Callable[[], T]) -> T:
+        since, pause = None, 0.05
+        while True:
+            try:
+                return work()
+            except Unavailable as error:
+                since = since or time.monotonic()
+                if time.monotonic() - since > OUTAGE_SECONDS or self._closed.wait(pause):
+                    raise ServerLost(f"A server was away for over {OUTAGE_SECONDS:g} s. {error}") from None
+                pause = min(2 * pause, 5.0)

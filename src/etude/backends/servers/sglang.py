@@ -1,0 +1,64 @@
+"""SGLang's dialect, as of 1.0."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from etude.backends.servers.server import Behind, Call, Refused, Sampled, Server, Unavailable, Upload
+
+# It has no list of allowed tokens, so they are lifted above the rest. More would cost digits in fp32.
+LIFT = 100.0
+_NO_ADAPTER = re.compile("never been loaded|are not loaded")
+
+
+class SgLang(Server):
+    needs: ClassVar[Mapping[str, str]] = {
+        "adapters": "--enable-lora, a --max-lora-rank of at least model.lora_rank, and "
+        "--lora-target-modules all",
+        "models": "the same architecture",
+        "logprobs": "SGLANG_RETURN_ORIGINAL_LOGPROB unset",
+        "grammars": "--grammar-backend llguidance",
+    }
+
+    def _generate(self, call: Call, upload: Upload) -> Sampled:
+        sampling: dict[str, Any] = {
+            "max_new_tokens": call.max_tokens,
+            "temperature": call.temperature,
+            "top_p": 1.0,
+            "top_k": -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "sampling_seed": call.seed,
+            "stop": call.stop,
+            "stop_token_ids": call.stop_ids,
+            "skip_special_tokens": False,
+        }
+        if call.allowed:
+            sampling["logit_bias"] = dict.fromkeys(map(str, call.allowed), LIFT * max(call.temperature, 1.0))
+        if call.grammar:
+            sampling["ebnf"] = call.grammar
+        body = {"input_ids": call.prompt, "return_logprob": True, "sampling_params": sampling}
+        body |= {"lora_path": upload.label} if upload.is_adapter and upload.folder else {}
+        try:
+            answer = self._ask("/generate", body)
+        except Refused as error:
+            if _NO_ADAPTER.search(error.said):
+                raise Behind(f"it has no adapter {upload.label}") from None
+            raise
+        notes = answer["meta_info"]
+        if notes["finish_reason"]["type"] == "abort":
+            raise Unavailable(f"{self.url} aborted a request.")
+        if not upload.is_adapter and notes.get("weight_version") != upload.label:
+            raise Behind(f"it sampled with {notes.get('weight_version')} in place of {upload.label}")
+        return self._paired(answer["output_ids"], [entry[0] for entry in notes["output_token_logprobs"]])
+
+    def _adapters(self, verb: str, body: dict[str, Any]) -> None:
+        self._ask(f"/{verb}_lora_adapter", body)
+
+    def _model_label(self) -> str | None:
+        return self._ask("/model_info")["weight_version"]
+
+    def _load_model(self, upload: Upload) -> None:
+        self._ask("/update_weights_from_disk", {"model_path": upload.folder, "weight_version": upload.label})

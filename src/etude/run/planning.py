@@ -1,0 +1,82 @@
+"""All that can be settled about a run before a model loads."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from etude.core.errors import UsageError
+from etude.core.extras import installed
+from etude.data.tasks import Tasks, require_training
+from etude.run import layers
+from etude.run.folder import RunFolder, by_step, check_unused, default_path
+from etude.run.layers import Layer
+from etude.run.material import Material
+from etude.run.recipe import Recipe, resolve
+from etude.run.resume import resumed_recipe
+from etude.run.startup import is_local
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run that is `resumed` has `changes` to its recipe."""
+
+    recipe: Recipe
+    tasks: Tasks
+    material: Material
+    resumed: RunFolder | None
+    changes: Layer
+
+    def open_folder(self, stack: ExitStack) -> RunFolder:
+        """Nothing is written before this."""
+        if self.resumed:
+            self.resumed.amend_recipe(self.changes)
+            return self.resumed
+        path = Path(self.recipe.out).expanduser() if self.recipe.out else default_path(self.recipe)
+        info = {
+            "state": "running",
+            "step": 0,
+            "tasks": self.tasks.fingerprint,
+            "data": self.material.fingerprint,
+        }
+        folder = RunFolder.create(path, self.recipe, info)
+        stack.enter_context(folder.locked())
+        return folder
+
+
+def plan_training(
+    recipe_name: str | Path | None,
+    resume: Path | None,
+    overrides: Layer,
+    warn: Callable[[str], None],
+    stack: ExitStack | None = None,
+) -> Plan:
+    """With a `stack`, a resumed run stays locked for as long as that is open."""
+    folder: RunFolder | None = None
+    changes: Layer = {}
+    if resume:
+        if recipe_name:
+            raise UsageError("A resumed run has its recipe already: give a recipe or a run, not both.")
+        folder = RunFolder(resume)
+        if stack:
+            stack.enter_context(folder.locked())
+        recipe, changes = resumed_recipe(folder, overrides, warn)
+        done = max(by_step(folder.checkpoints), default=0) - (recipe.total_steps - recipe.steps)
+        if recipe.steps < done:
+            raise UsageError(f"steps is {recipe.steps}, but the run has already done {done}.")
+    else:
+        recipe = resolve(layers.starting_point(recipe_name, overrides), overrides)
+        recipe.to_layer()
+        if recipe.out:
+            check_unused(Path(recipe.out).expanduser())
+    if not is_local(recipe.model):
+        raise UsageError(
+            f"{recipe.model.name} has no weights here to train. It can be used to eval and collect."
+        )
+    for sink in recipe.sinks:
+        installed(sink, sink)
+    tasks = require_training(recipe.tasks())
+    material = Material(recipe, warn)
+    if folder and folder.info.get("data") != material.fingerprint:
+        raise UsageError(f"{recipe.data.name} has changed since {folder.path} was trained on it.")
+    return Plan(material.with_default_steps(recipe), tasks, material, folder, changes)

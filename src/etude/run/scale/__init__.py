@@ -1,0 +1,1 @@
+"""A run on several processes or machines. The first learner runs the one loop, and gives the others work."""

@@ -1,0 +1,116 @@
+"""Builds what the recipe's `hardware` section describes."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from etude.backends.ray import connected
+from etude.backends.servers import open_server
+from etude.collect.runner import Runner
+from etude.core.seeds import derive
+from etude.core.update import Role
+from etude.engine.engine import Engine
+from etude.engine.ranks import Ranks
+from etude.engine.settings import HardwareSettings, ModelSettings
+from etude.run.recipe import Recipe
+from etude.run.scale.checks import Checks
+from etude.run.scale.crews import Crew, Here, OnLearners
+from etude.run.scale.parcel import Parcel
+from etude.run.scale.player import Own, Player, Replica, Served, Source
+from etude.run.scale.samplers import Samplers
+from etude.run.scale.team import Member, Team
+from etude.run.scale.uploads import Uploads
+from etude.run.scale.workers import OnRay
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What another process needs of the recipe, beside a parcel. `speakers` are the roles that sample."""
+
+    hardware: HardwareSettings
+    roles: Sequence[Role]
+    speakers: Sequence[Role]
+    seed: int
+
+
+def assemble(
+    recipe: Recipe, runner: Runner, ranks: Ranks, stack: ExitStack, warn: Callable[[str], None]
+) -> Samplers:
+    """Servers and Ray are reached before any model loads. All that is opened goes on `stack`."""
+    hardware, team = recipe.hardware, Team(ranks, stack)
+    plan = _Plan(hardware, recipe.roles(), recipe.speakers(), derive(recipe.seed, "weights"))
+    servers = [stack.enter_context(closing(open_server(address))) for address in hardware.servers]
+    for server in servers:
+        server.greet()
+    if hardware.rollout_workers:
+        cpus = hardware.rollout_workers * (hardware.threads or 1)
+        ray = stack.enter_context(connected(hardware.address, cpus, _spare_gpus(hardware, ranks.size)))
+    parcel = Parcel(recipe, warn) if hardware.rollout_workers or ranks.size > 1 else None
+    team.each(
+        _join, [(plan, parcel)] * ranks.size, own=lambda first, _: _load(first, plan, recipe.model, runner)
+    )
+    limits = (sorted(team.engine.chat.stop_ids), team.engine.context_limit)
+    crew: Crew | None = None
+    if hardware.rollout_workers:
+        opener = partial(_open_player, plan, parcel, limits)
+        crew = stack.enter_context(closing(OnRay(ray, hardware, opener, warn)))
+    elif servers:
+        crew = Here(Player(runner, Served(recipe.model, hardware, *limits, stack)))
+    elif hardware.staleness:
+        crew = Here(team.first.player)
+    elif ranks.size > 1:
+        crew = OnLearners(team)
+    uploads = stack.enter_context(closing(Uploads(servers, team))) if servers else None
+    return Samplers(team, crew, uploads, Checks(team) if servers or hardware.staleness else None)
+
+
+def _join(member: Member, share: tuple[_Plan, Parcel | None]) -> None:
+    plan, parcel = share
+    assert parcel
+    model, env, agent = parcel.open(member.stack)
+    _load(
+        member,
+        plan,
+        model,
+        None if plan.hardware.samples_apart else member.stack.enter_context(Runner(env, agent)),
+    )
+
+
+def _load(member: Member, plan: _Plan, model: ModelSettings, runner: Runner | None) -> None:
+    """A replica comes first, so that the learner's budget counts the memory that it takes."""
+    hardware, ranks = plan.hardware, member.ranks
+    plays = runner and not (hardware.rollout_workers or hardware.servers)
+    itself = not (hardware.samples_apart or (hardware.shard and ranks.size > 1))
+    replica = Replica(model, hardware, plan.speakers) if plays and not itself else None
+    member.engine = Engine(model, hardware, plan.roles, plan.seed, ranks, "both" if itself else "learning")
+    if replica:
+        replica.leader = member.engine
+    if runner and plays:
+        member.player = Player(runner, replica or Own(member.engine))
+
+
+def _open_player(
+    plan: _Plan, parcel: Parcel | None, limits: tuple[list[int], int], stack: ExitStack
+) -> Player:
+    assert parcel
+    model, env, agent = parcel.open(stack)
+    hardware = plan.hardware.model_copy(update={"device": plan.hardware.device.partition(":")[0]})
+    source: Source = (
+        Served(model, hardware, *limits, stack)
+        if hardware.servers
+        else Replica(model, hardware, plan.speakers)
+    )
+    return Player(stack.enter_context(Runner(env, agent)), source)
+
+
+def _spare_gpus(hardware: HardwareSettings, learners: int) -> list[str]:
+    """Those that no learner has, or if there are none, all."""
+    count = 0 if hardware.device in ("cpu", "mps") else torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    gpus = visible[:count] if visible[0] else list(map(str, range(count)))
+    first = int(hardware.device.partition(":")[2] or 0)
+    return gpus[:first] + gpus[first + learners :] or gpus

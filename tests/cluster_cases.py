@@ -1,0 +1,191 @@
+"""Real Ray clusters and launchers. `test_cluster.py` runs these, behind a wall."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import tiny
+from helpers import TOYS, arguments, lines, small_run
+from inference import Vllm
+
+import etude
+
+assert os.environ.get("ETUDE_WALLED") and [name for _, name in socket.if_nameindex() if name != "lo"] == []
+
+ADDRESS = "127.0.0.1:6399"
+ON_CLUSTER = {"hardware.address": ADDRESS, "hardware.rollout_workers": 2}
+OWN_ENV = """
+import os
+import pathlib
+
+from my_toys import Cue, Dice
+
+BONUS = float((pathlib.Path(__file__).parent / "bonus.txt").read_text())
+
+
+class Mine(Dice):
+    "It notes where it runs. Once `trap` is set, the tenth step of some process kills that process."
+
+    steps = 0
+
+    def __init__(self, trap: str = ""):
+        super().__init__()
+        self.trap = trap
+
+    def step(self, action):
+        step = super().step(action)
+        step.stats["on_" + os.environ.get("NODE", "driver")] = BONUS
+        Mine.steps += self.training
+        if Mine.steps == 10 and self.trap:
+            try:
+                os.mkdir(self.trap)
+                os.kill(os.getpid(), 9)
+            except FileExistsError:
+                pass
+        return step
+
+    def reset(self, task):
+        self.training = task.split == "train"
+        return super().reset(task)
+"""
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def steps_of(run):
+    return [step["step"] for step in lines(f"{run}/metrics.jsonl")]
+
+
+def story(run):
+    return [
+        [(e.task.id, e.group, e.sample, e.branch, [t.reply.text for t in e.turns]) for e in episodes]
+        for episodes in (etude.read_episodes(run, step) for step in steps_of(run))
+    ]
+
+
+def start(settings):
+    return subprocess.Popen([sys.executable, "-m", "etude", "train", *arguments(settings)])
+
+
+class TestTwoNodes:
+    @pytest.fixture(scope="class")
+    def mine(self):
+        """The user's folder, which the cluster's nodes see as empty."""
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as logs:
+            for name, text in {"mine.py": OWN_ENV, "my_toys.py": TOYS.read_text(), "bonus.txt": "1"}.items():
+                Path(folder, name).write_text(text)
+            ray = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", folder, Path(sys.executable).with_name("ray")]
+            usual = ["--num-cpus=2", f"--object-store-memory={2**27}"]
+            head = ["--head", "--port=6399", "--include-dashboard=false", f"--temp-dir={logs}"]
+            for node, words in (("a", head), ("b", [f"--address={ADDRESS}"])):
+                variables = {**os.environ, "NODE": node, "OMP_NUM_THREADS": "1"}
+                subprocess.run(
+                    [*ray, "start", *words, *usual], env=variables, check=True, cwd="/", timeout=120
+                )
+            yield folder
+            for process in psutil.process_iter(["cmdline"]):
+                if logs in " ".join(process.info["cmdline"] or ()):
+                    process.kill()
+
+    def test_a_search_in_a_shipped_environment_survives_a_killed_worker_episode_for_episode(self, mine):
+        settings = {"method": "agent_q", "env.name": f"{mine}/mine.py:Mine", "env.isolate": False}
+        etude.train(**small_run("here", **settings))
+        etude.train(**small_run("there", **settings, **ON_CLUSTER, **{"env.trap": os.path.abspath("sprung")}))
+        steps = lines("there/metrics.jsonl")
+        assert Path("sprung").exists() and steps[-1]["workers_replaced"] == 1
+        assert story("there") == story("here") and steps[0]["updates"] and steps[1]["gap"] < 1e-4
+        places = {
+            (e.group, name) for e in etude.read_episodes("there", 2) for name in e.stats if "on_" in name
+        }
+        assert len(places) == 3 and {name for _, name in places} == {"on_a", "on_b"}
+
+    def test_a_killed_learner_resumes_a_critic_method_from_its_last_checkpoint(self, mine):
+        settings = {"method": "ppo", "env.name": f"{mine}/mine.py:Mine", "checkpoint.every": 2}
+        with start(small_run("run", steps=10**6, **settings, **ON_CLUSTER)) as learner:
+            wait_until(lambda: Path("run/episodes/step-000003.parquet").exists())
+            learner.kill()
+        saved = max(int(path.name[5:]) for path in Path("run/checkpoints").glob("step-*"))
+        kept = lines("run/metrics.jsonl")[:saved]
+        etude.train(resume="run", steps=saved + 2)
+        etude.train(**small_run("unbroken", steps=saved + 2, **settings))
+        assert lines("run/metrics.jsonl")[:saved] == kept and kept[-1]["critic_updates"]
+        assert story("run") == story("unbroken")
+
+    def test_ray_train_starts_sharded_learners_again_when_one_is_lost(self, mine):
+        hardware = {"hardware.address": ADDRESS, "hardware.learners": 2, "hardware.shard": True}
+        settings = {"env.name": f"{mine}/mine.py:Mine", "model.train": "full", "checkpoint.every": 2}
+        with start(small_run("run", steps=12, **settings, **hardware)) as launcher:
+            wait_until(lambda: Path("run/episodes/step-000003.parquet").exists())
+            learners = [
+                p for p in psutil.process_iter(["cmdline"]) if "RayTrainWorker" in str(p.info["cmdline"])
+            ]
+            learners[-1].kill()
+            assert len(steps_of("run")) < 12 and launcher.wait(240) == 0
+        assert len(learners) == 2 and steps_of("run") == list(range(1, 13))
+        assert Path("run/checkpoints/step-000012/actor.shard-2-of-2.safetensors").exists()
+        assert not Path("run/.ray").exists()
+
+    @pytest.mark.learning
+    def test_the_quick_start_learns(self, mine):
+        result = etude.train(out="run", **ON_CLUSTER)
+        print(f"quick start: {result.before.success} -> {result.after.success} in {result.seconds:.0f} s")
+        assert result.before.success < 0.2 and result.after.success_of_all > 0.9
+
+    @pytest.mark.learning
+    @pytest.mark.parametrize("learners", [1, 2])
+    def test_a_users_environment_learns_while_sampling_ahead(self, mine, learners):
+        method = {"method.tasks_per_step": 8, "method.group_size": 8, "method.learning_rate": 0.003}
+        hardware = {**ON_CLUSTER, "hardware.staleness": 1, "hardware.learners": learners}
+        settings = {"env.name": f"{mine}/mine.py:Cue", "eval.episodes": 200, **method, **hardware}
+        result = etude.train(**small_run("run", steps=30, **settings))
+        print(f"own environment, {learners} learners: {result.before.success} -> {result.after.success}")
+        assert result.before.success < 0.4 and result.after.success_of_all > 0.9
+
+
+def test_a_local_ray_stays_on_loopback_asks_no_cloud_and_feeds_on_a_server(monkeypatch):
+    found = {}
+
+    def credit(group):
+        for process in psutil.Process().children(recursive=True):
+            listening = {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+            found.setdefault("listening", set()).update(listening)
+            if "dashboard.py" in " ".join(process.cmdline()):
+                home = Path(process.environ()["HOME"])
+                found["home"] = home, (home / "ray_bootstrap_config.yaml").read_text()
+        return [[episode.reward] * len(episode.turns) for episode in group]
+
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+    with Vllm(tiny.model()) as server:
+        hardware = {
+            "hardware.rollout_workers": 1,
+            "hardware.servers": server.address,
+            "hardware.staleness": 1,
+        }
+        etude.train(**small_run("run", **hardware, **{"method.credit": credit}))
+    assert found["home"][0] != Path.home() and found["home"][1] == "{}"
+    assert found["listening"] and all(ip.endswith("127.0.0.1") for ip in found["listening"]), found
+    assert [step["gap"] < 1e-4 for step in lines("run/metrics.jsonl")] == [True] * 2
+    wait_until(lambda: not [p for p in psutil.Process().children() if p.status() != "zombie"], 10)
+
+
+def test_torchrun_trains_as_one_process_does_and_prints_once():
+    settings = {"method": "archer", "method.critic_batch": 8, "env.isolate": False}
+    etude.train(**small_run("one", **settings))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-port=29511"]
+    words = [*torchrun, "-m", "etude", "train", "--json", *arguments(small_run("two", **settings))]
+    assert json.loads(subprocess.check_output(words, timeout=240))["steps"] == 2
+    assert json.loads(Path("two/run.json").read_text())["hardware"]["learners"] == 2
+    assert story("two") == story("one")
