@@ -19,8 +19,21 @@ import etude
 
 assert os.environ.get("ETUDE_WALLED") and [name for _, name in socket.if_nameindex() if name != "lo"] == []
 
+os.environ["RAY_AUTH_MODE"] = "token"
+
 ADDRESS = "127.0.0.1:6399"
 ON_CLUSTER = {"hardware.address": ADDRESS, "hardware.rollout_workers": 2}
+TWO_NODES = """
+import os, sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for os.environ["NODE"], own in (("a", {"gcs_server_port": 6399, "include_dashboard": False}), ("b", {})):
+    cluster.add_node(num_cpus=2, object_store_memory=2**27, **own)
+print("ready", flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
 OWN_ENV = """
 import os
 import pathlib
@@ -84,21 +97,14 @@ class TestTwoNodes:
     @pytest.fixture(scope="class")
     def mine(self):
         """The user's folder, which the cluster's nodes see as empty."""
-        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as logs:
+        with tempfile.TemporaryDirectory() as folder:
             for name, text in {"mine.py": OWN_ENV, "my_toys.py": TOYS.read_text(), "bonus.txt": "1"}.items():
                 Path(folder, name).write_text(text)
-            ray = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", folder, Path(sys.executable).with_name("ray")]
-            usual = ["--num-cpus=2", f"--object-store-memory={2**27}"]
-            head = ["--head", "--port=6399", "--include-dashboard=false", f"--temp-dir={logs}"]
-            for node, words in (("a", head), ("b", [f"--address={ADDRESS}"])):
-                variables = {**os.environ, "NODE": node, "OMP_NUM_THREADS": "1"}
-                subprocess.run(
-                    [*ray, "start", *words, *usual], env=variables, check=True, cwd="/", timeout=120
-                )
-            yield folder
-            for process in psutil.process_iter(["cmdline"]):
-                if logs in " ".join(process.info["cmdline"] or ()):
-                    process.kill()
+            words = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", folder, sys.executable, "-c", TWO_NODES]
+            variables, pipe = {**os.environ, "OMP_NUM_THREADS": "1"}, subprocess.PIPE
+            with subprocess.Popen(words, env=variables, cwd="/", stdin=pipe, stdout=pipe) as cluster:
+                assert b"ready\n" in cluster.stdout
+                yield folder
 
     def test_a_search_in_a_shipped_environment_survives_a_killed_worker_episode_for_episode(self, mine):
         settings = {"method": "agent_q", "env.name": f"{mine}/mine.py:Mine", "env.isolate": False}

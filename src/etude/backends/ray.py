@@ -1,6 +1,8 @@
 """A connection to Ray: the user's own, a cluster at an address, or one started here for the run."""
 
 import logging
+import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -51,6 +53,7 @@ def _start(ray: Any, cpus: int, gpus: Sequence[str], stack: ExitStack) -> None:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        **_token_variables(),
     }
     with environment(variables):
         ray.init(
@@ -61,3 +64,15 @@ def _start(ray: Any, cpus: int, gpus: Sequence[str], stack: ExitStack) -> None:
             runtime_env=for_workers,
             **_QUIET,
         )
+
+
+def _token_variables() -> dict[str, str]:
+    """Ray's processes must agree on its access token, which it keeps in the home folder."""
+    if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
+        return {}
+    file = Path.home() / ".ray" / "auth_token"
+    if not file.exists():
+        file.parent.mkdir(mode=0o700, exist_ok=True)
+        file.touch(0o600)
+        file.write_text(secrets.token_hex(32))
+    return {"RAY_AUTH_TOKEN_PATH": str(file)}
