@@ -153,6 +153,8 @@ class Vllm(StandIn):
             raise Status(503, {"error": {"message": "Generation is paused"}})
         if body["model"] != self.name and body["model"] not in self.adapters:
             raise Status(404, {"error": {"message": f"The model `{body['model']}` does not exist."}})
+        if len(body.get("stop", ())) > 4:
+            raise Status(400, {"error": {"message": "List should have at most 4 items"}})
         aborted, defaults = self.mishap(), self.model.generation_config
 
         def shape(logits):

@@ -19,6 +19,8 @@ from etude.engine.grammar import holds
 
 # A token that the grammar forces has no rival, unless the server's mask is another.
 MIN_FORCED_LOGPROB = -1e-3
+# vLLM takes no more. A reply is cut at the others here.
+MAX_STOPS = 4
 
 
 class ServerSampler:
@@ -83,7 +85,7 @@ class ServerSampler:
             prompt=draft.prompt + draft.ids,
             max_tokens=draft.room - len(draft.ids),
             stop_ids=tuple(sorted(chat.stop_ids)),
-            stop=request.stop,
+            stop=request.stop[:MAX_STOPS],
         )
 
     def _take(self, draft: Draft, sampled: Sampled) -> Reply | EtudeError | None:
