@@ -30,7 +30,9 @@ class Slow(etude.Env):
         rng = random.Random(task.seed)
         self.answer, self.left = rng.randrange(4), self.waits
         colour = ("red", "green", "blue", "yellow")[self.answer]
-        self.question = etude.Observation(f"Parcel {rng.randrange(10**4)} is {colour}. Which door?", list("ABCD"))
+        self.question = etude.Observation(
+            f"Parcel {rng.randrange(10**4)} is {colour}. Which door?", list("ABCD")
+        )
         return self.seen()
 
     def seen(self) -> etude.Observation:
@@ -69,7 +71,10 @@ def workers() -> None:
         _, steps = run(hardware, env, steps=6, method=method, eval={"episodes": 4})
         rates[count] = [step["episodes"] / step["seconds_collect"] for step in steps]
         whole = median(steps, "episodes") / median(steps, "seconds")
-        print(f"{count} workers: {min(rates[count]):.1f} to {max(rates[count]):.1f} episodes/s, {whole:.1f} with updates")
+        print(
+            f"{count} workers: {min(rates[count]):.1f} to {max(rates[count]):.1f} episodes/s, "
+            f"{whole:.1f} with updates"
+        )
     print(f"ratio of medians: {statistics.median(rates[4]) / statistics.median(rates[1]):.2f}")
 
 
@@ -78,7 +83,9 @@ def ahead() -> None:
 
     def timed(staleness: int, waits: int, **settings: Any) -> tuple[Any, list[dict]]:
         method = {"name": "grpo", "tasks_per_step": 16, "group_size": 8}
-        return run({"rollout_workers": 1, "staleness": staleness}, {"waits": waits}, method=method, **settings)
+        return run(
+            {"rollout_workers": 1, "staleness": staleness}, {"waits": waits}, method=method, **settings
+        )
 
     _, steps = timed(0, 1, steps=5, eval={"episodes": 4})
     waits = max(1 + round((median(steps, "seconds_learn") - median(steps, "seconds_collect")) / WAIT), 1)
@@ -89,7 +96,8 @@ def ahead() -> None:
             seconds.append(result.seconds)
             print(
                 f"seed {seed}, staleness {staleness}, {waits} waits: {result.seconds:.1f} s; a step waits "
-                f"{median(steps, 'seconds_collect'):.2f} s and learns {median(steps, 'seconds_learn'):.2f} s; "
+                f"{median(steps, 'seconds_collect'):.2f} s and "
+                f"learns {median(steps, 'seconds_learn'):.2f} s; "
                 f"held out {result.before.success:.0%} -> {result.after.success:.0%}"
             )
         print(f"seed {seed}: ratio {seconds[0] / seconds[1]:.2f}", flush=True)

@@ -93,7 +93,7 @@ class FakeContext:
     seed, gap, staleness, max_tokens = 0, 0.0, 0, 10
 
     def __init__(self):
-        self.state, self.figures = {}, {}
+        self.state, self.figures, self.reward_weights = {}, {}, {}
 
     def logprobs(self, role, turns):
         return [[-0.4 if role == "actor" else -1.4] * len(turn.decisions) for turn in turns]

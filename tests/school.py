@@ -1,12 +1,17 @@
 """What each method needs beside an environment: files, and a stand-in model that knows the toy tasks."""
 
+import functools
 import json
 import random
 import re
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import serving
+import tiny
+import torch
+import transformers
 from toys import Cue
 
 from etude.methods import METHODS
@@ -28,6 +33,7 @@ def solved(transcript):
 def tutor(body):
     """Answers rightly about Cue, and at random by the request's seed about anything else."""
     text, rng = body["messages"][-1]["content"], random.Random(body["seed"])
+    text = text if isinstance(text, str) else text[-1]["text"]
     fields = body.get("response_format", {}).get("json_schema", {}).get("schema", {}).get("properties", {})
     material = json.loads(text.partition("\n")[0]) if text.startswith(("[", "{")) else None
     if "scores" in fields:
@@ -38,6 +44,12 @@ def tutor(body):
                 ]
             }
         )
+    if "score" in fields:
+        return json.dumps({"score": 25})
+    if "template" in fields:
+        return json.dumps({"speaker": "everyone", "template": "says", "text": "go", "sign": 1})
+    if "steps" in fields and "strategies" in material:
+        return json.dumps({"steps": list(range(len(material["strategies"]))) * material["success"]})
     if "steps" in fields:
         return json.dumps({"steps": [rng.randrange(len(material))]})
     if "choice" not in fields:
@@ -58,6 +70,28 @@ def tutor(body):
         elif isinstance(material.get("candidates"), dict):
             answer = next((n for n, offered in material["candidates"].items() if offered == answer), None)
     return json.dumps({"choice": answer if answer in options else rng.choice(options)})
+
+
+@functools.cache
+def obedient_model():
+    """A tiny executor that has been taught to say the letter that it is advised to, and otherwise `s`."""
+    folder = tempfile.mkdtemp(dir=tiny._HOME)
+    model, words = transformers.AutoModelForCausalLM.from_pretrained(tiny.model()), tiny.tokenizer()
+    lessons = "Lessons from your earlier attempts:"
+    forms = ["Plan: {0}\n\n{1}", "{1}\n\nStrategy: {0}", lessons + "\n- {0}\n\n{1}"]
+    cases = [(form.format(advice, cue), advice) for form in forms for advice in "wxyz" for cue in "st"]
+    rows = [words.encode(f"<|user|>{text}<|end|>\n<|assistant|>") for text, _ in [*cases, ("s", 0), ("t", 0)]]
+    targets = torch.tensor(words.convert_tokens_to_ids([*(advice for _, advice in cases), "s", "s"]))
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(300):
+        logits = model(ids).logits[range(len(rows)), [len(row) - 1 for row in rows]]
+        torch.nn.functional.cross_entropy(logits, targets).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
 
 
 def pairs_file():
@@ -101,6 +135,16 @@ def settings_for(method, env):
                 "pag": {"agent.critique_tokens": 0 if env is Cue else 2},
                 "webrl": {} if env is Cue else {"method.proposer": url},
                 "archer": {"method.token_baseline": True},
+                "optima": {"method.min_reward": -9},
+                "dits": {"method.expansions": 2, "method.validation_tasks": 2, "method.min_gap": 0.1},
+                "m3hf": {**helped, "method.feedback": "model", "method.generation_steps": 2},
+                "epo": {**helped, "agent.advice_tokens": 2},
+                "retroformer": {"agent.lesson_tokens": 2, "agent.attempts": 2},
+                "plan_and_act": {**helped, "agent.plan_tokens": 12},
+                "mpo": {"agent.plan_tokens": 2, "method.plans": 3, "method.rollouts": 2},
+                "webcot": {**helped, "agent.thought_tokens": 12},
+                "metaspatial": helped,
+                "tti": {"method.replayed": 16},
                 "ipr": {"method.rollouts": 2, "method.min_gap": 0.1},
             }.get(method, {})
             | logged

@@ -40,6 +40,12 @@ CASES = {
     "code": {},
     "miniwob": {"level": "enter-text", "concurrency": 2},
     "retail": {"folder": "shop"},
+    "split": {},
+    "nim": {"stones": 13},
+    "haystack": {},
+    "advice": {},
+    "screen_steps": {"concurrency": 2},
+    "room": {},
     "mix": {"parts": ["sokoban", {"name": "frozenlake", "size": 5}]},
 }
 PROGRAMS = {
@@ -48,9 +54,10 @@ PROGRAMS = {
     "math": ["bwrap"],
     "code": ["bwrap"],
     "miniwob": ["chromium", "chromedriver"],
+    "screen_steps": ["chromium", "chromedriver"],
 }
 # Their first observation does not tell tasks apart.
-HIDDEN_START = {"bandit", "gem"}
+HIDDEN_START = {"bandit", "gem", "nim", "advice"}
 MISTAKES = ["", "dance \0 ```", '{"name": "nothing", "arguments": {"a": []}}']
 
 
@@ -74,7 +81,7 @@ def env(request):
 
 @pytest.fixture(scope="module")
 def engine():
-    return tiny.engine(tiny.model(max_position_embeddings=16384), moved=False)
+    return tiny.engine(tiny.seeing_model(), moved=False)
 
 
 def test_the_contract(env, engine):
@@ -103,7 +110,9 @@ def test_the_contract(env, engine):
         if hasattr(whole.env.target, "expert"):
             solved = long_runner.play(plays[1:3], None)
             assert [episode.ending for episode in solved] == ["done"] * 2
-            assert env["name"] == "bandit" or all(e.success and e.reward > 0.8 for e in solved)
+            assert env["name"] == "bandit" or all(
+                e.success and e.reward_parts.get("first", e.reward) > 0.8 for e in solved
+            )
             played += solved
 
     for file in (Path("episodes.parquet"), Path("episodes.jsonl")):

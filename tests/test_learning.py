@@ -4,7 +4,7 @@ import pytest
 import school
 import tiny
 from helpers import POLICY_GRADIENTS, lines, small_run
-from toys import Cue, Retry
+from toys import Cue, Echo, Retry
 
 import etude
 from etude.methods import METHODS
@@ -27,11 +27,17 @@ UNREWARDED = {
     "rlhf",
     "reward_model",
     "swirl",
+    "plan_and_act",
+    "backtrack",
+    "webcot",
 }
 # These imitate successes, by the environment's flag or above a threshold, and push nothing down.
 FILTERING = {"star", "rest", "agentevol", "paprika", "m_dpo", "m_kto", "agent_r", "steca", "rest_mcts"}
 # These learn from the flag of success too.
 FILTERING |= {"digirl", "webrl", "agent_prm", "pag", "mucode", "outcome_model"}
+FILTERING |= {"tti", "coso", "ire_vla", "epo", "optima", "dits"}
+# Its environment has no sign to turn.
+FILTERING |= {"agile"}
 USUAL = {"group_size": 8, "learning_rate": 0.003}
 RETRAINING = {"steps": 3, "method.tasks_per_step": 16, "method.epochs": 20}
 OWN = {
@@ -47,10 +53,24 @@ OWN = {
     "twosome": {"method.learning_rate": 0.001, "steps": 60},
     "ipr": {"method.temperature": 1.0},
     "paprika": {"method.learning_rate": 0.001},
+    "optima": {"method.min_reward": 0.5},
+    "memagent": {"env.name": Echo, "env.document": True, "agent.pattern": "[ab]", "steps": 60},
+    "agile": {"env.name": "advice", "env.questions": 2, "env.topics": 1, "env.kinds": 4, "steps": 100},
 }
 
 
+# These train an adviser, so their executor must already do as it is told.
+ADVISING = {"epo", "mpo", "retroformer"}
+
+
 def train(method, seed, **settings):
+    if method in ADVISING:
+        settings = {
+            "model.name": school.obedient_model(),
+            "env.name": Echo,
+            "agent.pattern": "[wxyz]",
+            **settings,
+        }
     common = {
         "env.name": Cue,
         "method.name": method,

@@ -39,6 +39,7 @@ NEEDS = {
     "agenttuning": ["method.general=chat.jsonl"],
     "atlas": ["method.helper=other/model"],
     "pae": ["method.proposer=other/model", "judge=other/model"],
+    **{name: ["method.helper=other/model"] for name in ("epo", "plan_and_act", "webcot")},
     "dpo": ["data=pairs.jsonl"],
     "kto": ["data=labels.jsonl"],
 }

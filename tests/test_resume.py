@@ -20,6 +20,15 @@ from etude.methods import METHODS
 from etude.run.folder import RunFolder
 
 SCORERS = {"reward_model": "reward", "outcome_model": "outcome", "step_model": "step_reward"}
+SPEAKERS = {
+    "marti": "agent2",
+    "marft": "agent1",
+    "epo": "strategist",
+    "retroformer": "reflector",
+    "mpo": "planner",
+}
+SPEAKERS |= {"plan_and_act": "executor", "backtrack": "generator"}
+TRAINED = SCORERS | {method: f"speaker-{name}" for method, name in SPEAKERS.items()}
 
 
 def story(run):
@@ -39,10 +48,11 @@ def assert_resumes(stop=3, **settings):
     etude.train(resume="parts", steps=6)
     whole, parts = story("whole"), story("parts")
     assert parts[:3] == whole[:3] and parts[3]["reward_mean"] == whole[3]["reward_mean"]
-    trained = SCORERS.get(whole[1][0]["method"], "actor") + ".safetensors"
+    trained = TRAINED.get(whole[1][0]["method"], "actor") + ".safetensors"
     assert halfway[trained] != whole[0][trained]
     busy = all(step["updates"] or step.get("pairs") for step in whole[1])
-    assert busy or whole[1][0]["method"] not in POLICY_GRADIENTS
+    # Retroformer has nothing to learn from where the first attempt succeeds.
+    assert busy or whole[1][0]["method"] not in {*POLICY_GRADIENTS} - {"retroformer"}
     return whole[1]
 
 

@@ -84,6 +84,36 @@ def model(family="llama", template=TEMPLATE, **config):
     return folder
 
 
+SEEING_TEMPLATE = TEMPLATE.replace(
+    "{{ '<|' + m.role + '|>' + m.content + '<|end|>\\n' }}",
+    "{{ '<|' + m.role + '|>' }}{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}{% endif %}{{ '<|end|>\\n' }}",
+)
+
+
+@functools.cache
+def seeing_model():
+    """An Idefics3, as SmolVLM is, that makes four vectors of an image."""
+    torch.manual_seed(0)
+    words = tokenizer(SEEING_TEMPLATE)
+    words.add_special_tokens(
+        {"extra_special_tokens": ["<image>", "<fake_token_around_image>", "<global-img>"]}
+    )
+    text = {**_SIZES, "model_type": "llama", "vocab_size": len(words), "max_position_embeddings": 16384}
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
+    config = transformers.Idefics3Config(
+        text_config=text,
+        vision_config={**sizes, "image_size": 32, "patch_size": 8},
+        image_token_id=words.convert_tokens_to_ids("<image>"),
+        pad_token_id=END,
+    )
+    folder = tempfile.mkdtemp(dir=_HOME)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    words.save_pretrained(folder)
+    Path(folder, "preprocessor_config.json").write_text('{"image_processor_type": "Idefics3ImageProcessor"}')
+    return folder
+
+
 def engine(name=None, *, roles=(Role(ACTOR),), moved=True, hardware=None, **settings):  # noqa: B008
     """With `moved`, the actor is nudged away from its start, so that every adapter weight has a gradient."""
     built = Engine(

@@ -68,3 +68,43 @@ class Flat(etude.Env):
 
     def step(self, action):
         return etude.Step(etude.Observation("."), 0.7, done=True)
+
+
+class Lamp(etude.Env):
+    """Name the colour of a picture, twice. The text is always the same. Chance is 25%."""
+
+    def reset(self, task):
+        self.rng, self.right = random.Random(task.seed), []
+        return self.show()
+
+    def show(self):
+        from PIL import Image
+
+        self.colour = self.rng.choice(["red", "blue"])
+        return etude.Observation("?", ["red", "blue"], images=[Image.new("RGB", (20, 12), self.colour)])
+
+    def step(self, action):
+        self.right.append(action == self.colour)
+        won = self.right == [True, True]
+        return etude.Step(self.show(), won, len(self.right) == 2, won)
+
+    def expert(self):
+        return self.colour
+
+
+class Echo(etude.Env):
+    """One step: name the letter, of eight, that goes with the cue. As a `document`, a question follows."""
+
+    def __init__(self, sign: float = 1.0, document: bool = False):
+        self.sign, self.document = sign, document
+
+    def reset(self, task):
+        self.cue = random.Random(task.seed).randrange(2)
+        return etude.Observation("st"[self.cue] + "\n\n?" * self.document, choices=list("stuvwxyz"))
+
+    def step(self, action):
+        won = action == self.expert()
+        return etude.Step(etude.Observation("."), self.sign * won, done=True, success=won)
+
+    def expert(self):
+        return "yz"[self.cue]

@@ -1,22 +1,36 @@
 """The messages of an episode so far."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from etude.core.calls import dump
 from etude.core.constraint import ToolChoice
 from etude.core.env import EnvHandle, Step
+from etude.core.errors import RunError
+from etude.core.images import with_images
 from etude.core.policy import Message, Policy, Reply
 
 
 class Dialogue:
-    """`rounds` holds each turn's messages, from what the agent was shown to its reply. The last is open."""
+    """Where an environment has several speakers, each has rounds of its own, and sees no others.
 
-    def __init__(self, env: EnvHandle, policy: Policy, system: str, show_choices: bool) -> None:
-        self._env, self._policy, self._show_choices = env, policy, show_choices
+    An agent that keeps notes beside them would carry those from one speaker to the next, and is `alone`.
+    """
+
+    def __init__(
+        self, env: EnvHandle, policy: Policy, system: str, show_choices: bool, alone: bool = False
+    ) -> None:
+        self._env, self._policy, self._show_choices, self._alone = env, policy, show_choices, alone
         self._system: list[Message] = [{"role": "system", "content": system}] if system else []
         self._calls = 0
-        self.rounds: list[list[Message]] = [[{"role": "user", "content": self._shown()}]]
+        self.speaker = env.observation.speaker
+        self._rounds: dict[str, list[list[Message]]] = {self.speaker: [[{"role": "user", **self._shown()}]]}
         self.steps: list[Step] = []
+
+    @property
+    def rounds(self) -> list[list[Message]]:
+        """The present speaker's turns, each from what it was shown to its reply. The last is open."""
+        return self._rounds[self.speaker]
 
     def messages(self, start: int = 0, preface: str = "") -> list[Message]:
         """The rounds from `start` on. `preface` goes before the first observation among them."""
@@ -24,7 +38,13 @@ class Dialogue:
         # A tool's result cannot stand without its call.
         opening = next((n for n, message in enumerate(shown) if message["role"] == "assistant"), len(shown))
         texts = [preface] * bool(preface) + [message["content"] for message in shown[:opening]]
-        return [*self._system, {"role": "user", "content": "\n\n".join(texts)}, *shown[opening:]]
+        images = [url for message in shown[:opening] for url in message.get("images", ())]
+        first = with_images({"role": "user", "content": "\n\n".join(texts)}, images)
+        return [*self._system, first, *shown[opening:]]
+
+    def prompt(self, text: str) -> list[Message]:
+        """A text in place of the history, with the present observation's images."""
+        return [*self._system, with_images({"role": "user", "content": text}, self._env.observation.images)]
 
     def transcript(self, start: int = 0, end: int | None = None) -> str:
         """Some rounds as plain text, for a model to read about."""
@@ -41,7 +61,11 @@ class Dialogue:
         await self.take(await self.ask(messages, tool_choice, stop))
 
     async def ask(
-        self, messages: Sequence[Message], tool_choice: ToolChoice = "required", stop: Sequence[str] = ()
+        self,
+        messages: Sequence[Message],
+        tool_choice: ToolChoice = "required",
+        stop: Sequence[str] = (),
+        speaker: str | None = None,
     ) -> Reply:
         """An action under the observation's constraint."""
         seen = self._env.observation
@@ -53,36 +77,51 @@ class Dialogue:
             tools=seen.tools,
             tool_choice=tool_choice,
             stop=stop,
+            speaker=speaker,
         )
 
     async def take(self, reply: Reply) -> None:
         """Carry out an action, and open the next round."""
         if reply.tool_calls:
             await self._run_calls(reply)
+        else:
+            self.rounds[-1].append({"role": "assistant", "content": reply.text})
+            self.steps.append(await self._env.step(reply.text))
+        if self._passed_on:
+            if self._alone:
+                raise RunError("this agent would pass one speaker's notes to another. Try agent=history")
+            self.speaker = self._env.observation.speaker
+        elif reply.tool_calls:
             return
-        self.rounds[-1].append({"role": "assistant", "content": reply.text})
-        self.steps.append(await self._env.step(reply.text))
-        self.rounds.append([{"role": "user", "content": self._shown()}])
+        self._rounds.setdefault(self.speaker, []).append([{"role": "user", **self._shown()}])
+
+    @property
+    def _passed_on(self) -> bool:
+        return not self._env.done and self._env.observation.speaker != self.speaker
 
     async def _run_calls(self, reply: Reply) -> None:
         entries: list[Message] = []
         results: list[Message] = []
         for call in reply.tool_calls:
-            if self._env.done:
+            if self._env.done or self._passed_on:
                 break
             self._calls += 1
             name = f"call{self._calls:05d}"  # Mistral's templates insist on nine letters and digits.
             function = {"name": call.name, "arguments": dump(call.arguments)}
             entries.append({"id": name, "type": "function", "function": function})
             self.steps.append(await self._env.step(call.action))
-            results.append(
-                {"role": "tool", "tool_call_id": name, "name": call.name, "content": self._shown()}
-            )
+            result = {"content": "Done."} if self._passed_on else self._shown()
+            results.append({"role": "tool", "tool_call_id": name, "name": call.name, **result})
         self.rounds[-1].append({"role": "assistant", "content": reply.text, "tool_calls": entries})
         self.rounds.append(results)
 
-    def _shown(self) -> str:
+    def _shown(self) -> dict[str, Any]:
         seen = self._env.observation
-        return seen.text + (
-            f"\nChoices: {', '.join(seen.choices)}" if self._show_choices and seen.choices else ""
-        )
+        listed = f"\nChoices: {', '.join(seen.choices)}" if self._show_choices and seen.choices else ""
+        return with_images({"content": seen.text + listed}, seen.images)
+
+
+def with_note(messages: Sequence[Message], note: str) -> list[Message]:
+    """At the end of the last message, so that all before it is a shared prefix."""
+    *earlier, last = messages
+    return [*earlier, {**last, "content": f"{last['content']}\n\n{note}"} if note else last]

@@ -43,8 +43,9 @@ async def window(
 ) -> None:
     """Shows the present observation and the few turns before it."""
     dialogue = Dialogue(env, policy, system, show_choices)
-    first = env.observation.text
+    firsts: dict[str, str] = {}
     while not env.done:
+        first = firsts.setdefault(dialogue.speaker, env.observation.text)
         start = max(len(dialogue.rounds) - 1 - turns, 0)
         await dialogue.act(dialogue.messages(start, first if keep_first and start else ""))
 
@@ -59,7 +60,7 @@ async def summary(
     show_choices: bool = False,
 ) -> None:
     """Has the model fold every few turns into a summary, and shows that in their place."""
-    dialogue = Dialogue(env, policy, system, show_choices)
+    dialogue = Dialogue(env, policy, system, show_choices, alone=True)
     start, notes = 0, ""
     while not env.done:
         if (present := len(dialogue.rounds) - 1) - start >= turns:

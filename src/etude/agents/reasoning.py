@@ -3,6 +3,7 @@
 from pydantic import PositiveInt
 
 from etude.agents.dialogue import Dialogue
+from etude.agents.settings import EXECUTOR, REFLECTOR, speaking
 from etude.core.env import EnvHandle
 from etude.core.policy import Policy
 
@@ -35,6 +36,7 @@ async def react(
         await dialogue.act(dialogue.messages(), stop=["\nObservation"])
 
 
+@speaking([EXECUTOR, REFLECTOR])
 async def reflexion(
     env: EnvHandle,
     policy: Policy,
@@ -42,19 +44,22 @@ async def reflexion(
     attempts: PositiveInt = 3,
     memory: PositiveInt = 3,
     lesson_tokens: PositiveInt = 128,
+    pattern: str | None = None,
     system: str = "",
     show_choices: bool = False,
 ) -> None:
     """Reflexion: after a failure, writes a lesson and tries the task again with its lessons in the prompt."""
     lessons: list[str] = []
     for attempt in range(1, attempts + 1):
-        dialogue = Dialogue(env, policy, system, show_choices)
+        dialogue = Dialogue(env, policy, system, show_choices, alone=True)
         notes = "\n- ".join(["Lessons from your earlier attempts:", *lessons[-memory:]]) if lessons else ""
         while not env.done:
-            await dialogue.act(dialogue.messages(0, notes))
+            await dialogue.take(await dialogue.ask(dialogue.messages(0, notes), speaker=EXECUTOR))
         if attempt == attempts or dialogue.steps[-1].success:
             return
         request = f"{notes}\n{dialogue.transcript()}\n\n{_REFLECT}".lstrip()
-        lesson = await policy([{"role": "user", "content": request}], max_tokens=lesson_tokens)
+        lesson = await policy(
+            [{"role": "user", "content": request}], regex=pattern, max_tokens=lesson_tokens, speaker=REFLECTOR
+        )
         lessons.append(lesson.text.strip())
         await env.restart()

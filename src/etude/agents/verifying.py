@@ -23,7 +23,7 @@ async def pag(
     """Judges its own attempt without seeing the outcome, and tries again if it says wrong. For method=pag."""
     notes = ""
     for attempt in range(1, attempts + 1):
-        dialogue = Dialogue(env, policy, system, show_choices)
+        dialogue = Dialogue(env, policy, system, show_choices, alone=True)
         while not env.done:
             await dialogue.act(dialogue.messages(0, notes))
         if attempt == attempts:

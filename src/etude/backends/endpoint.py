@@ -12,6 +12,7 @@ from etude.backends.errands import Errands
 from etude.core.calls import ToolCall, dump, json_in, parse_json
 from etude.core.errors import RunError, UsageError
 from etude.core.extras import need
+from etude.core.images import in_parts
 from etude.core.policy import Answer, ContextFull, Message, Reply, Request
 from etude.core.text import clean_text
 
@@ -105,7 +106,7 @@ class Endpoint:
                 "type": "json_schema",
                 "json_schema": {"name": "reply", "schema": schema},
             }
-        return {"model": self._model, "messages": messages, "max_tokens": room, **fields}
+        return {"model": self._model, "messages": list(map(in_parts, messages)), "max_tokens": room, **fields}
 
     def _complete(self, fields: dict[str, Any]) -> Any:
         while True:

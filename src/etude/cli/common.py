@@ -31,7 +31,7 @@ def working(traceback: bool) -> Iterator[None]:
     except Exception as error:
         from traceback import print_exception
 
-        from etude.run.progress import printable
+        from etude.core.text import printable
 
         if traceback:
             print_exception(error)

@@ -47,8 +47,9 @@ def convert(
 ) -> None:
     """Write trajectories in another tool's layout, and name what it cannot hold."""
     with working(traceback):
+        from etude.core.text import printable
         from etude.run.datasets import convert_data
-        from etude.run.progress import Progress, printable
+        from etude.run.progress import Progress
 
         done = convert_data(source, target, to, skip_bad, Progress().warn)
     lines = [
@@ -59,7 +60,7 @@ def convert(
 
 
 def _describe(found: "Inspection") -> str:
-    from etude.run.progress import printable
+    from etude.core.text import printable
 
     always = ("format", "records", "duplicates", "assistant_turns", "trained_turns", "tool_calls")
     lines = []

@@ -127,9 +127,9 @@ def collect(arguments: RecipeAndSettings = None, as_json: Json = False, tracebac
     For example: etude collect env=sokoban model=expert episodes=200 out=sokoban.parquet
     """
     with working(traceback):
+        from etude.core.text import printable
         from etude.run.collection import run_collection
         from etude.run.layers import from_arguments
-        from etude.run.progress import printable
 
         recipe, settings = _recipe_first(arguments or [])
         result = run_collection(recipe, from_arguments(settings))
@@ -146,8 +146,8 @@ def check(
 ) -> None:
     """Find out whether an environment is fit to train on. Exits with 1 if it is not."""
     with working(traceback):
+        from etude.core.text import printable
         from etude.run.checking import run_check
-        from etude.run.progress import printable
 
         report = run_check(_with_env(env, settings))
     lines = [f"{each.status:<6}{each.name:<17}{printable(each.detail)}" for each in report.findings]

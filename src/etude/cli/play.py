@@ -15,11 +15,11 @@ from etude.core.env import EnvHandle, Observation, reward_parts
 from etude.core.episode import Episode
 from etude.core.errors import RunError
 from etude.core.policy import Policy, Request
+from etude.core.text import printable
 from etude.data.tasks import require_training
 from etude.engine.call_syntax import is_text
 from etude.engine.tool_prompt import list_tools
 from etude.run.layers import Layer
-from etude.run.progress import printable
 from etude.run.recipe import resolve
 
 _QUIT = "\0"

@@ -13,9 +13,11 @@ from etude.core.seeds import derive
 from etude.envs.fields import answers_of
 
 
-def demonstrate(arena: Arena, tasks: int, teacher: str) -> list[Episode]:
+def demonstrate(arena: Arena, tasks: int, teacher: str, bare: bool = False) -> list[Episode]:
     """The teacher's episode of each of the next tasks, but for those that ended in a fault."""
-    plays = [Play(task, derive(arena.seed, place, teacher), place) for place, task in arena.draw(tasks)]
+    plays = [
+        Play(task, derive(arena.seed, place, teacher), place, bare=bare) for place, task in arena.draw(tasks)
+    ]
     episodes = arena.play(plays, teacher)
     if all(episode.failed for episode in episodes):
         raise RunError(f"Every episode of the teacher {teacher} failed. The first error: {episodes[0].error}")

@@ -1,6 +1,6 @@
 """An order for one episode: from the start, or as a fork of another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from etude.core.episode import Episode, Turn
@@ -14,6 +14,8 @@ class Play:
     """`seed` is for sampling. A fork replays the first `at` turns of `parent` and goes on from there.
 
     The model reads `hint` at the head of every prompt, but the turns are recorded without it.
+    A `script` gives each turn's reply in the model's place, until it gives None. With `bare`, the agent is
+    `history`, which calls the policy once a step. `max_turns` stands in for the environment's.
     """
 
     task: Task
@@ -26,6 +28,9 @@ class Play:
     role: str = ACTOR
     temperature: float | None = None
     hint: str = ""
+    script: Callable[[Turn], str | None] | None = None
+    bare: bool = False
+    max_turns: int | None = None
 
 
 class Divergence(RunError):
@@ -38,6 +43,12 @@ def fork(episode: Episode, at: int, branch: int) -> Play:
         raise ValueError(f"cannot fork at turn {at} of an episode with {len(episode.turns)} turns")
     path = (*episode.branch, at, branch)
     return Play(episode.task, episode.seed, episode.group, episode.sample, path, episode, at)
+
+
+def acted_out(episode: Episode, replies: Sequence[str], bare: bool = True) -> Play:
+    """The episode's task, with these replies in this order. Without the agent, they are actions."""
+    left = iter(replies)
+    return Play(episode.task, episode.seed, episode.group, script=lambda turn: next(left, None), bare=bare)
 
 
 def rejoined(turns: Sequence[Turn], play: Play) -> tuple[Turn, ...]:

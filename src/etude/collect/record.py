@@ -9,6 +9,7 @@ from etude.collect.play import Play, rejoined
 from etude.core.constraint import Constraint
 from etude.core.env import Observation, Step, reward_parts
 from etude.core.episode import FAULTS, Ending, Episode, Origin, Turn, totals
+from etude.core.images import plain_message
 from etude.core.policy import Message, Reply
 from etude.core.seeds import derive
 from etude.core.sequences import common_prefix
@@ -41,6 +42,7 @@ class Record:
         choices: tuple[str, ...] | None,
         constraint: Constraint | None,
         seen: Observation,
+        speaker: str = "",
     ) -> Turn:
         if (
             isinstance(messages, str)
@@ -48,7 +50,7 @@ class Record:
             or not all(isinstance(m, dict) and "role" in m for m in messages)
         ):
             raise TypeError("a policy takes a list of messages, each a dict with a role and content")
-        given = tuple(messages)
+        given = tuple(plain_message(dict(message)) for message in messages)
         shared = [(common_prefix(turn.messages, given), n) for n, turn in enumerate(self.turns)]
         kept, parent = max(shared, default=(0, None))
         # Agents go on to change their lists, so new messages are copied. Old ones are the parent's.
@@ -57,7 +59,10 @@ class Record:
         turn = Turn(
             messages=(*earlier, *added),
             reply=_UNANSWERED,
-            state=seen.text if seen.state is None else seen.state,
+            state=seen._key,
+            speaker=speaker,
+            at_step=len(self.steps),
+            heard=len(self.answered()),
             choices=choices,
             constraint=constraint,
             parent=parent,

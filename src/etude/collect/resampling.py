@@ -6,7 +6,7 @@ from typing import Protocol
 
 from etude.collect.consulting import Panel
 from etude.core.episode import Turn
-from etude.core.policy import ACTOR, Reply, Request
+from etude.core.policy import Reply, Request, learner_of
 from etude.core.seeds import derive
 
 
@@ -25,6 +25,7 @@ def resample(studio: Studio, turns: Sequence[Turn], count: int, *salt: int | str
             turn.choices,
             studio.max_tokens,
             temperature=(turn.reply.tokens and turn.reply.tokens.temperature) or 1.0,
+            role=learner_of(turn.role),
             constraint=turn.constraint,
             group=n,
         )
@@ -34,7 +35,7 @@ def resample(studio: Studio, turns: Sequence[Turn], count: int, *salt: int | str
     drawn = studio.ask(None, requests)
     return [
         [
-            replace(turn, reply=reply, role=ACTOR, origin="sampled")
+            replace(turn, reply=reply, role=learner_of(turn.role), origin="sampled")
             for reply in drawn[n * count : (n + 1) * count]
             if isinstance(reply, Reply)
         ]

@@ -1,13 +1,14 @@
 """The turns that an agent would have recorded in a story that was put together, and never played."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from etude.agents.settings import AgentSettings
 from etude.core.env import Observation, Step
 from etude.core.episode import Episode, Turn
 from etude.core.errors import RunError
-from etude.core.policy import Message, Reply
+from etude.core.policy import Message, Reply, learner_of
 
 # What the agent sees, and the turn whose reply and constraint follow.
 Scene = tuple[Observation, Turn]
@@ -27,12 +28,13 @@ def with_correction(
 ) -> list[Scene]:
     """A mistake and its result, a thought that takes no action, and the right way from where it parted."""
     (fresh, turn), *rest = after
-    resumed = Observation(
-        f"OK.\n{fresh.text}", fresh.choices, regex=fresh.regex, schema=fresh.schema, tools=fresh.tools
-    )
+    resumed = replace(fresh, text=f"OK.\n{fresh.text}", state=None)
     return [
         *before,
-        (Observation(result.text), Turn(messages=(), reply=Reply(thought))),
+        (
+            Observation(result.text, images=result.images, speaker=fresh.speaker),
+            Turn(messages=(), reply=Reply(thought)),
+        ),
         (resumed, turn),
         *rest,
     ]
@@ -66,6 +68,8 @@ class _Story:
                 reply=reply,
                 choices=old.choices,
                 constraint=old.constraint,
+                role=learner_of(old.role),
+                speaker=old.speaker,
                 origin="edited",
             )
         )

@@ -8,9 +8,11 @@ import copy
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NoReturn
 
-from etude.agents.settings import AgentSettings
+from etude.agents.history import history
+from etude.agents.settings import AgentSettings, Seat, role_of
 from etude.collect.play import Divergence, Play, hinted
 from etude.collect.record import Record
 from etude.collect.scripted import scripted_reply
@@ -18,7 +20,7 @@ from etude.core.constraint import Constraint, Schema, Tool, ToolChoice, constrai
 from etude.core.env import Observation, Step
 from etude.core.episode import FAULTS, Ending, Episode
 from etude.core.errors import RunError, describe
-from etude.core.policy import ContextFull, Message, Reply, Request
+from etude.core.policy import ACTOR, BASE, ContextFull, Message, Reply, Request
 from etude.core.seeds import derive
 from etude.core.task import Task
 from etude.core.text import clean_choices, clean_text
@@ -44,6 +46,10 @@ class Setup:
     temperature: float
     expert: bool = False
 
+    @cached_property
+    def seats(self) -> dict[str, Seat]:
+        return self.agent.seats(self.env)
+
 
 class Rollout:
     """This is the agent's `EnvHandle` or `OutsideHandle`, and `_policy` is its `Policy`."""
@@ -54,6 +60,7 @@ class Rollout:
         self._play, self._setup, self._ask = play, setup, ask
         # Group members must not see each other's changes to the task's data.
         self.task: Task = copy.deepcopy(play.task)
+        self._max_turns = play.max_turns or setup.env.max_turns
         self._record = Record(setup.env.reward_weights)
         self._ending: Ending | None = None
         self._error: str | None = None
@@ -110,7 +117,7 @@ class Rollout:
         max_tokens: int | None,
         stop: Sequence[str],
     ) -> Reply:
-        limit, cap = self._setup.env.max_turns, self._setup.agent.max_tokens
+        limit, cap = self._max_turns, self._setup.agent.max_tokens
         if len(self._record.answered()) + self._waits >= limit:
             self._end("max_turns")
             raise RunError(f"The episode has made its {limit} calls (env.max_turns).")
@@ -142,7 +149,8 @@ class Rollout:
         deadline = self._idle_deadline = asyncio.timeout(seconds)
         try:
             async with deadline:
-                await agent.target(self, self._policy, **agent.arguments())
+                target, arguments = (history, {}) if self._play.bare else (agent.target, agent.arguments())
+                await target(self, self._policy, **arguments)
         except (Exception, SystemExit, BaseExceptionGroup, asyncio.CancelledError) as error:
             task = asyncio.current_task()
             if task and task.cancelling():
@@ -167,6 +175,7 @@ class Rollout:
         tool_choice: ToolChoice = "required",
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
+        speaker: str | None = None,
     ) -> Reply:
         self._calls_since_step += 1
         if self._calls_since_step > MAX_CALLS_BETWEEN_STEPS:
@@ -177,7 +186,7 @@ class Rollout:
         listed = clean_choices(choices)
         constraint = constraint_of(listed, regex, schema, tools, tool_choice)
         return await self._turn(
-            messages, listed, constraint, max_tokens or self._setup.agent.max_tokens, stop
+            messages, listed, constraint, max_tokens or self._setup.agent.max_tokens, stop, speaker
         )
 
     async def _turn(
@@ -187,34 +196,41 @@ class Rollout:
         constraint: Constraint | None,
         max_tokens: int,
         stop: Sequence[str],
+        speaker: str | None = None,
     ) -> Reply:
         if self._ending in FAULTS:
             raise _Over
         play, index = self._play, len(self._record.turns)
-        turn = self._record.open_turn(messages, choices, constraint, self.observation)
+        name = self.observation.speaker if speaker is None else clean_text(speaker, "a speaker's name")
+        turn = self._record.open_turn(messages, choices, constraint, self.observation, name)
         if play.parent and index <= play.at:
             old = play.parent.turns[index]
             if (old.messages, old.choices, old.constraint) != (turn.messages, choices, constraint):
                 self._diverge(f"the agent sent other messages at turn {index}")
-        if play.parent and index < play.at:
-            reply = old.reply
-        else:
-            reply = await self._sample(
-                Request(
-                    hinted(turn.messages, play.hint),
-                    derive(play.seed, *play.branch, index),
-                    choices,
-                    max_tokens,
-                    clean_choices([stop] if isinstance(stop, str) else filter(None, stop)) or (),
-                    self._setup.temperature if play.temperature is None else play.temperature,
-                    play.role,
-                    constraint,
-                    play.group,
-                )
-            )
-        self._record.answer(
-            index, reply, play.parent.turns[index].role if play.parent and index < play.at else play.role
+            if index < play.at:
+                self._record.answer(index, old.reply, old.role)
+                return old.reply
+        seat = self._setup.seats.get(name, "shared")
+        role = role_of(name, seat)
+        temperature = self._setup.temperature if play.temperature is None else play.temperature
+        request = Request(
+            hinted(turn.messages, play.hint),
+            derive(play.seed, *play.branch, index),
+            choices,
+            max_tokens,
+            clean_choices([stop] if isinstance(stop, str) else filter(None, stop)) or (),
+            0.0 if seat == "greedy" else temperature,
+            role if play.role == ACTOR or role == BASE else play.role,
+            constraint,
+            play.group,
         )
+        if not play.script:
+            reply = await self._sample(request)
+        elif (text := play.script(turn)) is not None:
+            reply = scripted_reply(request, text)
+        else:
+            raise _Over
+        self._record.answer(index, reply, request.role)
         return reply
 
     async def _sample(self, request: Request) -> Reply:
@@ -253,7 +269,7 @@ class Rollout:
             self._end("done")
         elif step.truncated:
             self._end("truncated")
-        elif len(record.attempt) >= self._setup.env.max_turns:
+        elif len(record.attempt) >= self._max_turns:
             self._end("max_turns")
 
     @contextmanager

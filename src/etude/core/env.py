@@ -3,9 +3,10 @@
 import math
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Protocol, SupportsFloat
+from typing import Any, Protocol, SupportsFloat
 
 from etude.core.constraint import Schema, Tool, clean_tools, constraint_of
+from etude.core.images import clean_images, key_of
 from etude.core.task import Task
 from etude.core.text import clean_choices, clean_text
 
@@ -17,7 +18,8 @@ class Observation:
     """What the agent sees. At most one of `choices`, `regex`, `schema` and `tools` constrains the reply.
 
     `state` is a key for methods that compare turns taken in the same state. The model never sees it,
-    and it defaults to the text.
+    and it defaults to the text and images. Where several agents take turns, `speaker` names the one who sees
+    this and acts next. `images` become data URLs.
     """
 
     text: str
@@ -27,16 +29,26 @@ class Observation:
     regex: str | None = None
     schema: Schema | None = field(default=None, hash=False)
     tools: Sequence[Tool] | None = field(default=None, hash=False)
+    images: Sequence[Any] = field(default=(), repr=False)
+    speaker: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", clean_text(self.text, "an observation's text"))
         object.__setattr__(self, "choices", clean_choices(self.choices))
         object.__setattr__(self, "tools", clean_tools(self.tools))
+        object.__setattr__(self, "images", clean_images(self.images))
+        object.__setattr__(self, "speaker", clean_text(self.speaker, "a speaker's name"))
         if self.state is not None:
             object.__setattr__(self, "state", clean_text(str(self.state), "a state key"))
         constraint = constraint_of(self.choices, self.regex, self.schema, self.tools)
         texts = [self.text, self.state or "", constraint.source if constraint else "", *(self.choices or ())]
         _check_size("an observation", texts)
+
+    @property
+    def _key(self) -> str:
+        if self.state is not None:
+            return self.state
+        return " ".join([self.text, *(f"#{key_of(url):x}" for url in self.images)])
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,10 @@ class Step:
 def reward_parts(step: Step) -> Mapping[str, float]:
     """A plain number is the part named `reward`."""
     return step.reward if isinstance(step.reward, Mapping) else {"reward": step.reward}
+
+
+def weighted(step: Step, weights: Mapping[str, float]) -> float:
+    return math.fsum(weights.get(name, 1.0) * value for name, value in reward_parts(step).items())
 
 
 def invalid(observation: Observation) -> Step:

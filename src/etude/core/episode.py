@@ -46,7 +46,8 @@ class Turn:
     """One policy call, with the messages that the model really saw.
 
     `parent` is the index of the earlier turn whose messages this one shares most. `reward` and `stats` are
-    what the environment paid and counted between this call and the next.
+    what the environment paid and counted between this call and the next. `role` names the weights that spoke
+    for `speaker`. Before the call the environment had taken `at_step` steps, and `heard` calls had an answer.
     """
 
     messages: tuple[Message, ...]
@@ -57,6 +58,9 @@ class Turn:
     constraint: Constraint | None = None
     stats: Mapping[str, float] = field(default_factory=dict, hash=False)
     role: str = ACTOR
+    speaker: str = ""
+    at_step: int = 0
+    heard: int = field(default=0, compare=False)
     parent: int | None = None
     origin: Origin = "sampled"
     notes: Notes | None = field(default=None, compare=False)

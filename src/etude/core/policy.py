@@ -18,6 +18,13 @@ ACTOR = "actor"
 REFERENCE = "reference"
 # The model as the run began, whatever the stage.
 BASE = "frozen"
+# A copy of the actor, for an update that is only tried.
+TRIAL = "trial"
+
+
+def learner_of(role: str) -> str:
+    """The role that learns from what `role` said."""
+    return ACTOR if role in (REFERENCE, TRIAL) else role
 
 
 class Option(NamedTuple):
@@ -34,6 +41,7 @@ class Tokens:
     `logprobs` and `allowed` have an entry for each reply id. `allowed` holds the ids that the constraint
     left open there, and is None for free text. `version` counts the updates behind the weights.
     With `options`, the whole reply is one decision among them, recorded at its first token.
+    `learner` is the role that an update of the actor trains on it. A frozen speaker makes no decisions.
     """
 
     prompt_ids: tuple[int, ...]
@@ -43,10 +51,13 @@ class Tokens:
     temperature: float = 1.0
     version: int = 0
     options: tuple[Option, ...] | None = None
+    learner: str = ACTOR
 
     @cached_property
     def decisions(self) -> tuple[int, ...]:
         """Reply positions where the model had a choice. Forced tokens enter no loss or denominator."""
+        if self.learner == BASE:
+            return ()
         if self.options:
             return (0,) * (len(self.options) > 1)
         if self.allowed is None:
@@ -81,7 +92,8 @@ class Policy(Protocol):
     """Call it with chat messages, and at most one of `choices`, `regex`, `schema` and `tools`.
 
     `tool_choice` is `required` (a call), `auto` (text, perhaps ending in a call), `none` (text) or
-    `unconstrained` (whatever the model writes, read for calls).
+    `unconstrained` (whatever the model writes, read for calls). `speaker` says who is talking, where that
+    is not the observation's speaker.
     """
 
     async def __call__(
@@ -95,6 +107,7 @@ class Policy(Protocol):
         tool_choice: ToolChoice = "required",
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
+        speaker: str | None = None,
     ) -> Reply: ...
 
 

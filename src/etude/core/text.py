@@ -23,6 +23,16 @@ def clean_choices(choices: Iterable[str] | None) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(clean_text(choice, "a choice") for choice in ordered)) or None
 
 
+def printable(text: str) -> str:
+    """Text from an environment must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A regular expression. llguidance refuses some of what `re.escape` writes."""
+    return "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", text) for text in texts)
+
+
 def unfilled(template: str, fields: Mapping[str, Any]) -> list[str]:
     """The names in braces that are not fields."""
     return [name for name in re.findall(r"\{(\w+)\}", template) if name not in fields]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from etude.core.policy import Tokens
+from etude.core.policy import ACTOR, BASE, Tokens
 from etude.core.value import Head
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ class Role:
     """Something with weights. Each role starts as the starting model, and an untrained one stays so.
 
     A role with a `head` gives numbers in place of text, and its `learning_rate` is the head's.
+    One with a `speaker` holds that speaker's own adapter.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Role:
     learning_rate: float | None = None
     max_grad_norm: float = 1.0
     head: Head | None = None
+    speaker: str | None = None
 
     @property
     def has_body(self) -> bool:
@@ -41,7 +43,8 @@ class Example:
     `weight` multiplies the loss of each of its tokens and already holds the whole update's denominator,
     so the loss is a plain sum however the examples are packed. `episode` and `pair` name the units that
     it belongs to. The log-probability lists have one entry for each decision.
-    So has `token_advantages`, which takes the place of `advantage`. `opening_penalty` applies to the first
+    So have `token_advantages`, which takes the place of `advantage`, and `entropy_weights`, which scales
+    the bonus. `opening_penalty` applies to the first
     decision alone.
     """
 
@@ -55,6 +58,7 @@ class Example:
     old_logprobs: Sequence[float] | None = None
     reference_logprobs: Sequence[float] | None = None
     token_advantages: Sequence[float] | None = None
+    entropy_weights: Sequence[float] | None = None
 
     @property
     def advantages(self) -> Sequence[float]:
@@ -96,12 +100,25 @@ class Loss(Protocol):
 
 @dataclass(frozen=True)
 class Update:
-    """One optimiser step for one role, at `rate` times its learning rate."""
+    """One optimiser step for one role, at `rate` times its learning rate.
+
+    With `layers`, only that many of the top layers that it trains are changed.
+    """
 
     role: str
     examples: Sequence[Example]
     loss: Loss
     rate: float = 1.0
+    layers: int | None = None
+
+    def by_learner(self) -> list[Update]:
+        """To a method, the actor is whoever spoke."""
+        roles = sorted({example.tokens.learner for example in self.examples} - {BASE})
+        if self.role != ACTOR or not roles:
+            return [self]
+        return [
+            replace(self, role=r, examples=[e for e in self.examples if e.tokens.learner == r]) for r in roles
+        ]
 
 
 def unit_keys(examples: Sequence[Example], unit: Unit) -> list[int]:

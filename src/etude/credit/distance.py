@@ -1,15 +1,9 @@
 """How far one sequence of actions is from another."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
-
-def unlikeness(one: str, other: str) -> float:
-    """One minus the cosine of the two texts' word counts."""
-    a, b = Counter(one.lower().split()), Counter(other.lower().split())
-    size = math.hypot(*a.values()) * math.hypot(*b.values())
-    return 0.0 if a == b else 1 - sum(a[word] * b[word] for word in a) / (size or 1)
+from etude.core.likeness import unlikeness
 
 
 def warped(ours: Sequence[str], theirs: Sequence[str]) -> float:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from etude.core.episode import Episode
 from etude.core.errors import RunError, UsageError, describe
+from etude.data.album import Album
 from etude.data.formats.reading import read_record
 from etude.data.json_stream import BadRecord
 from etude.data.records import stream_records
@@ -50,11 +51,12 @@ def read_trajectories(
 ) -> Iterator[Entry]:
     """A bad record is an error, unless there is `on_bad` to be told of it. `how` says how to ask for that."""
     for file in files_in(source):
+        album = Album()
         for place, record in stream_records(file):
             try:
                 if isinstance(record, BadRecord):
                     raise record
-                entry = Entry(place, *read_record(record))
+                entry = Entry(place, *read_record(record, album))
             except (BadRecord, Unreadable) as error:
                 problem = str(error) if isinstance(error, BadRecord) else f"{place}: {error}."
                 if on_bad is None:

@@ -5,7 +5,7 @@ with the weights that computed it.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 from etude.core.errors import RunError
 from etude.engine.attention.layout import Layout
 from etude.engine.hardware import Hardware
+from etude.engine.mixing import STRIDE, Mixer, tagged, untagged
 from etude.engine.path import Journal
 from etude.engine.prefix_index import ROOT, PrefixIndex
 from etude.engine.stack import Stack
@@ -48,6 +49,7 @@ class PrefixCache:
         self.capacity = min(hardware.cache_bytes // slot_bytes, MAX_SLOTS)
         # On a CPU the pages of an empty tensor take memory only once they are written.
         self.tensors = [x.new_empty((self.capacity, *x.shape[1:])) for x in samples]
+        self.mixer: Mixer | None = None
         self._index = PrefixIndex(self.capacity)
         # A slot's upper keys and values, and its final state, are valid if they bear the present stamp.
         self._stamp = 1
@@ -95,11 +97,17 @@ class PrefixCache:
     def trunks(self, model: Any, starts: Mapping[Ids, int], budget: int) -> Tensor:
         """The trunks of sequences, each from its start on, end to end."""
         parts = []
+        starts = {self._as_sampled(ids): start for ids, start in starts.items()}
         with self._all_or_nothing():
             for batch in self._hold(model, list(starts), budget):
                 slots = np.concatenate([span.path[starts[ids] :] for ids, span in batch])
                 parts.append(self._read(_TRUNKS, slots))
         return torch.cat(parts)
+
+    def _as_sampled(self, ids: Ids) -> Ids:
+        """Under the role that holds most of it, since a trunk is the same for all."""
+        forms = [tagged(ids, number) for number in range(len(self.mixer.names))] if self.mixer else []
+        return max(forms, key=lambda form: len(self._index.match(form)), default=ids)
 
     def _keeps(self, journal: Journal) -> bool:
         """Half of the slots are left for the step to come."""
@@ -141,6 +149,8 @@ class PrefixCache:
         if self._stack.frozen:
             tokens, layout = self._pass(added, slots)
             self._write(_TRUNKS, self._tensor(slots), self._stack.trunk(model, tokens, layout))
+            if min(min(ids) for ids, _ in added) < 0:  # A checkpoint does not bring images back.
+                self.close_journal()
             if self._journalling and not self._index.has_evicted:
                 fill = [(int(s.path[s.start - 1]) if s.start else ROOT, ids[s.start :]) for ids, s in added]
                 self._journal.append(fill)
@@ -161,7 +171,9 @@ class PrefixCache:
                 tokens, layout = self._pass(stale, slots)
                 trunk = self._read(_TRUNKS, slots) if self._stack.frozen else None
                 ends = np.cumsum([each.size for _, each in stale]) - 1
-                finals = self._stack.finals(model, tokens, layout, trunk, self._tensor(ends))
+                numbers = (own[0] // STRIDE for own, each in stale for _ in range(each.size))
+                with self.mixer.route(list(numbers), ends.tolist()) if self.mixer else nullcontext():
+                    finals = self._stack.finals(model, tokens, layout, trunk, self._tensor(ends))
                 self._write(_FINALS, self._tensor(slots[ends]), finals)
                 stale, size = [], 0
 
@@ -172,7 +184,7 @@ class PrefixCache:
         def store(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             return self._write(2 * layer, where, key), self._write(2 * layer + 1, where, value)
 
-        tokens = [token for ids, span in placed for token in ids[span.start :]]
+        tokens = [token for ids, span in placed for token in untagged(ids)[span.start :]]
         return tokens, Layout([span for _, span in placed], self._device, store)
 
     def _read(self, kind: int, slots: Indices) -> Tensor:

@@ -8,15 +8,19 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etude.core.constraint import Constraint, Tool
 from etude.core.errors import RunError, UsageError, describe
+from etude.core.images import in_parts
 from etude.core.policy import Message, Reply
 from etude.engine.call_syntax import PLAIN, CallSyntax, after_prompt, learn_syntax
 from etude.engine.choices import ChoiceTrie
 from etude.engine.grammar import Grammar, Vocabulary
 from etude.engine.tool_prompt import for_plain_template, for_tool_template
+
+if TYPE_CHECKING:
+    from etude.engine.vision import Eyes
 
 FALLBACK_TEMPLATE = (
     "{% for m in messages %}{{ m['role'] | capitalize }}:\n{{ m['content'] }}"
@@ -27,11 +31,22 @@ FALLBACK_TEMPLATE = (
 _HIDDEN = re.compile("\ufdd0(\\d+)\ufdd1")
 
 
+def _marked(messages: Sequence[Message]) -> list[Message]:
+    """As templates take images: each as a part that stands for it."""
+    return [in_parts(message, {"type": "image"}) for message in messages]
+
+
 class Chat:
     """`end_id` closes a turn in the template, and any of `stop_ids` ends a reply."""
 
-    def __init__(self, tokenizer: Any, template_args: Mapping[str, Any], eos_ids: Sequence[int] = ()) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        template_args: Mapping[str, Any],
+        eos_ids: Sequence[int] = (),
+        eyes: "Eyes | None" = None,
+    ) -> None:
+        self.tokenizer, self.eyes = tokenizer, eyes
         if not tokenizer.chat_template:
             tokenizer.chat_template = FALLBACK_TEMPLATE
         self._template_args = dict(template_args)
@@ -57,9 +72,16 @@ class Chat:
             if tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages):
                 adapt = for_plain_template if self.syntax is PLAIN else for_tool_template
                 messages, tools = adapt(messages, tools)
-            return self._prompt(json.dumps([messages, tools]))
+            urls = [url for message in messages for url in message.get("images", ())]
+            ids = self._prompt(json.dumps([_marked(messages) if urls and self.eyes else messages, tools]))
         except Exception as error:
             raise RunError(f"the chat template refused the messages: {describe(error)}") from error
+        if not urls:
+            return ids
+        if not self.eyes or ids.count(self.eyes.placeholder) != len(urls):
+            raise RunError("only a local SmolVLM or Idefics3 model is shown images. Or choose a view in text")
+        images, mark = map(self.eyes.ids, urls), self.eyes.placeholder
+        return tuple(each for token in ids for each in (next(images) if token == mark else (token,)))
 
     def reply(self, messages: Sequence[Message], tools: Sequence[Tool], reply: Reply) -> tuple[int, ...]:
         """The ids that would have written `reply` after `messages`, with the end of the turn."""
@@ -78,7 +100,11 @@ class Chat:
         return (*ids, self.end_id) if end is None else ids[: end + 1]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(
+            [token for token in ids if token >= 0],
+            skip_special_tokens=False,
+            clean_up_tokenization_spaces=False,
+        )
 
     def _piece(self, token: int) -> str:
         """Some tokenizers drop the space of a text's first token."""

@@ -1,7 +1,7 @@
 """A reply in progress: what may come next, and when it is over. Whoever runs the model adds the tokens."""
 
 from etude.core.errors import EtudeError
-from etude.core.policy import ContextFull, Reply, Request, Stop, Tokens, TokenSet
+from etude.core.policy import ContextFull, Reply, Request, Stop, Tokens, TokenSet, learner_of
 from etude.engine.chat import Chat
 
 # How far forced tokens may take a reply under a grammar past its cap, to complete it.
@@ -45,7 +45,15 @@ class Draft:
             return None
         request, (text, stop) = self.request, ending
         allowed = tuple(self._allowed) if self.trie or self._matcher else None
-        tokens = Tokens(self.prompt, self.ids, tuple(self._logprobs), allowed, request.temperature, version)
+        tokens = Tokens(
+            self.prompt,
+            self.ids,
+            tuple(self._logprobs),
+            allowed,
+            request.temperature,
+            version,
+            learner=learner_of(request.role),
+        )
         if request.constraint and request.constraint.kind != "none" and (tools := request.constraint.tools):
             text, calls = self._chat.syntax.read(text, tools)
             return Reply(text, stop, tokens, calls)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from etude.core.episode import Turn
 from etude.core.errors import RunError
-from etude.core.policy import ACTOR, Tokens, TokenSet
+from etude.core.policy import Tokens, TokenSet, learner_of
 from etude.engine.chat import Chat
 from etude.engine.grammar import Grammar, holds
 from etude.engine.listing import options_of
@@ -16,7 +16,7 @@ NOT_SAMPLED = -1
 def tokens_of(turn: Turn, chat: Chat, scoring: str = "trie") -> Tokens:
     if sampled := turn.reply.tokens:
         # A greedy turn is scored at temperature 1, where its recorded probabilities do not hold.
-        own = turn.role == ACTOR and sampled.temperature
+        own = turn.role == sampled.learner and sampled.temperature
         return sampled if own else replace(sampled, version=NOT_SAMPLED)
     constraint, text = turn.constraint, turn.reply.text
     tools = constraint.tools if constraint else []
@@ -32,9 +32,11 @@ def tokens_of(turn: Turn, chat: Chat, scoring: str = "trie") -> Tokens:
     if not ids:
         raise RunError(f"the reply {text!r:.100} is none of its turn's choices")
     prompt = chat.prompt(turn.messages, tools)
-    if turn.choices and scoring != "trie":
-        return Tokens(prompt, ids, (0.0,) * len(ids), version=NOT_SAMPLED, options=options_of(trie, scoring))
-    return Tokens(prompt, ids, (0.0,) * len(ids), allowed, version=NOT_SAMPLED)
+    tokens = Tokens(
+        prompt, ids, (0.0,) * len(ids), allowed, version=NOT_SAMPLED, learner=learner_of(turn.role)
+    )
+    whole = turn.choices and scoring != "trie"
+    return replace(tokens, allowed=None, options=options_of(trie, scoring)) if whole else tokens
 
 
 def _under(grammar: Grammar, ids: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[TokenSet, ...] | None]:

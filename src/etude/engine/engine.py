@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from etude.core.episode import Turn
-from etude.core.errors import RunError
+from etude.core.errors import RunError, UsageError
 from etude.core.policy import ACTOR, Tokens
 from etude.core.update import Role
 from etude.core.value import Probe, Values
@@ -22,15 +22,17 @@ from etude.engine.hardware import choose_hardware
 from etude.engine.head import frozen_columns
 from etude.engine.listing import distributions, scores_of
 from etude.engine.loading import context_limit, load_model
+from etude.engine.mixing import Mixer
 from etude.engine.path import Path
 from etude.engine.plain_path import PlainPath
 from etude.engine.probe import choose_path
 from etude.engine.ranks import Ranks
-from etude.engine.roles import build_roles
+from etude.engine.roles import Adapters, build_roles
 from etude.engine.settings import HardwareSettings, ModelSettings
 from etude.engine.sharding import ShardedPath, Shards
 from etude.engine.state import Cut
 from etude.engine.tree import Ids
+from etude.engine.tree_path import TreePath
 from etude.engine.value_heads import CALIBRATION
 
 T = TypeVar("T")
@@ -43,6 +45,7 @@ class Engine:
     """`weights` has all that each trained role saves, and `versions` counts its updates.
 
     `fallback` is why the probe refused the fastest path. `cut` says which weights are only this rank's rows.
+    With a `mixer`, all of the `bodies` sample in one batch.
     """
 
     def __init__(
@@ -63,6 +66,8 @@ class Engine:
         self.roles = build_roles(base, model, [role for role in roles if role.has_body], seed)
         self.versions: Counter[str] = Counter()
         sharded = hardware.shard and self.ranks.size > 1
+        if sharded and self.chat.eyes:
+            raise UsageError("A vision-language model cannot be sharded. Set hardware.shard=false.")
         frozen = 0 if sharded or hardware.path == "plain" else self.roles.frozen_layers()
         if job == "learning" and not frozen:
             self.hardware = replace(
@@ -83,6 +88,16 @@ class Engine:
             self.path = ShardedPath(self.path, self.shards, self.ranks)
             torch.cuda.empty_cache()
             self.path.pack_tokens = hardware.pack_tokens or choose_budget(base, self.roles, self.hardware)
+        self.bodies = [role.name for role in roles if role.has_body]
+        self.mixer: Mixer | None = None
+        speaks = any(role.speaker for role in roles)
+        if (
+            speaks
+            and isinstance(self.path, TreePath)
+            and isinstance(self.roles, Adapters)
+            and Mixer.suits(self.roles)
+        ):
+            self.mixer = self.path.cache.mixer = Mixer(self.roles, self.bodies)
         self.cut = Cut(self.ranks.rank, self.ranks.size, self.shards.cut if self.shards else {})
         self.critics = Critics(self, roles, seed)
         self.weights = {

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from etude.core.update import Role
 from etude.engine.budget import CPU_BUDGET, activation_bytes
 from etude.engine.distribution import CHUNK_ROWS
 from etude.engine.engine import IDLE_CACHE_BYTES
 from etude.engine.hardware import cache_bytes, choose_device, has_bf16
-from etude.engine.loading import decoder_layers, load_config
+from etude.engine.loading import causal_class, decoder_layers, load_config
 from etude.engine.roles import Adapters
 from etude.engine.settings import HardwareSettings, ModelSettings
 
@@ -33,7 +32,8 @@ class Footprint:
         self.pack_tokens = hardware.pack_tokens or (GPU_BUDGET if self.on_gpu else CPU_BUDGET)
         self.longest_turn = settings.max_context or LONGEST_TURN
         with torch.device("meta"):
-            self._model = AutoModelForCausalLM.from_config(load_config(settings))
+            config = load_config(settings)
+            self._model = causal_class(config).from_config(config)
             self.parameters, self._layer = _count(self._model), _count(decoder_layers(self._model)[0])
             self._in_layers = _count(decoder_layers(self._model))
             self._full, self._frozen, self._adapter = settings.train == "full", 0, 0

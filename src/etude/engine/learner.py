@@ -1,5 +1,6 @@
 """Carries out updates. The gradient does not depend on how the examples fall into packs."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from etude.core.policy import ACTOR
 from etude.core.update import Example, Loss, Role, TokenBatch, Update, active, unit_keys
 from etude.core.value import Fit, Target, ValueBatch
 from etude.engine.backward import backward, units_span
@@ -61,6 +61,9 @@ class Learner:
         """With several ranks, each is given its share of the update, and all make the same step."""
         optimizer, weights = self.optimizers[update.role], self._engine.weights[update.role]
         report = self.gradient(update)
+        if isinstance(update, Update) and update.layers:
+            for name in _below_top(weights, update.layers):
+                weights[name].grad = None
         if report.turns:
             norm = self._norm(update.role)
             if norm.isfinite() and torch.tensor(report.loss).isfinite():
@@ -112,7 +115,7 @@ class Learner:
         report = Report(turns=len(examples))
         turns = [example.tokens for example in examples]
         joined = units_span(self._engine.packs(turns), unit_keys(examples, update.loss.unit))
-        version = self._engine.versions[ACTOR] if update.role == ACTOR else None
+        version = self._engine.versions[update.role] if turns and turns[0].learner == update.role else None
         with_entropy = any(example.entropy_bonus for example in examples)
 
         def loss(members: list[int], scores: Tensor) -> Tensor:
@@ -159,6 +162,12 @@ class Learner:
         return torch.optim.Adam(groups, fused=True)
 
 
+def _below_top(names: Iterable[str], layers: int) -> list[str]:
+    """A weight's layer is the first number in its name. One that has none counts as below."""
+    depths = {name: int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else -1 for name in names}
+    return [name for name, depth in depths.items() if depth <= max(max(depths.values()) - layers, -1)]
+
+
 def _value_batch(targets: list[Target], values: Tensor, is_q: Tensor) -> ValueBatch:
     def table(rows: Iterable[Sequence[float]]) -> Tensor:
         return values.new_tensor([list(row) * (values.shape[1] // len(row)) for row in rows])
@@ -202,7 +211,10 @@ def _evaluate(
             old_logprob=per_token(e.old_logprobs or e.tokens.decision_logprobs for e in examples),
             reference_logprob=per_token(references) if all(references) else None,
             advantage=per_token(example.advantages for example in examples),
-            entropy_bonus=per_turn(example.entropy_bonus for example in examples),
+            entropy_bonus=per_turn(example.entropy_bonus for example in examples)
+            * per_token(
+                e.entropy_weights or [1.0] * count for e, count in zip(examples, counts, strict=True)
+            ),
             opening_penalty=per_token(
                 [e.opening_penalty] + [0.0] * (count - 1) for e, count in zip(examples, counts, strict=True)
             ),

@@ -5,13 +5,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 from transformers.utils import logging
 
 from etude.core.errors import UsageError
 from etude.core.extras import need
 from etude.engine.chat import Chat
 from etude.engine.settings import ModelSettings
+from etude.engine.vision import SEEING, Eyes
 
 
 @contextmanager
@@ -44,6 +51,10 @@ def load_tokenizer(settings: ModelSettings) -> Any:
         return AutoTokenizer.from_pretrained(settings.name)
 
 
+def causal_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if config.model_type in SEEING else AutoModelForCausalLM
+
+
 def load_model(settings: ModelSettings, dtype: torch.dtype, device: torch.device) -> tuple[Any, Chat]:
     """The causal language model, with dropout off, and its chat format."""
     options = _four_bit_options(dtype, device) if settings.quantization else {}
@@ -52,7 +63,7 @@ def load_model(settings: ModelSettings, dtype: torch.dtype, device: torch.device
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     with _explained(settings), no_progress_bars():
-        model = AutoModelForCausalLM.from_pretrained(settings.name, dtype=dtype, **options)
+        model = causal_class(config).from_pretrained(settings.name, dtype=dtype, **options)
     eos = model.generation_config.eos_token_id
     eos_ids = [] if eos is None else [eos] if isinstance(eos, int) else eos
     if settings.quantization:
@@ -62,7 +73,9 @@ def load_model(settings: ModelSettings, dtype: torch.dtype, device: torch.device
                 module.support_avx512bf16_for_cpu = False
     else:
         model.to(device)
-    return model.eval(), Chat(tokenizer, settings.template_args, eos_ids)
+    with _explained(settings):
+        eyes = Eyes(model, tokenizer, settings) if config.model_type in SEEING else None
+    return model.eval(), Chat(tokenizer, settings.template_args, eos_ids, eyes)
 
 
 def _four_bit_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -86,7 +99,8 @@ def context_limit(model: Any, settings: ModelSettings) -> int:
 
 def decoder_layers(model: Any) -> torch.nn.ModuleList:
     """The stack of blocks: the list of modules that holds the most weights."""
-    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    text = model.base_model.text_model if model.config.model_type in SEEING else model
+    lists = [module for module in text.modules() if isinstance(module, torch.nn.ModuleList)]
     if not lists:
         raise UsageError(f"{type(model).__name__} has no stack of layers that Etude can find.")
     return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))

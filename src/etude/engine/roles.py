@@ -86,13 +86,17 @@ class Adapters:
     def __init__(self, model: Any, settings: ModelSettings, roles: Sequence[Role]) -> None:
         self._model = model
         self._base_name = settings.name
+        self._speakers = {role.speaker: role.name for role in roles if role.speaker and role.trained}
         # Without a starting adapter, an untrained role is the bare model.
         self._bare = {role.name for role in roles if not role.trained and not settings.adapter}
         others = [role.name for role in roles if role.name != ACTOR and role.name not in self._bare]
         if settings.adapter:
             self._peft = _open_adapter(model, settings.adapter, ACTOR)
-            for name in others:
-                self._peft.load_adapter(settings.adapter, name, is_trainable=True)
+            for role in (role for role in roles if role.name in others):
+                own = Path(settings.adapter, role.speaker or "")
+                self._peft.load_adapter(
+                    str(own) if own.is_dir() else settings.adapter, role.name, is_trainable=True
+                )
         else:
             self._peft = get_peft_model(model, lora_config(model, settings), adapter_name=ACTOR)
             for name in others:
@@ -113,7 +117,7 @@ class Adapters:
         if role == ACTOR:
             yield self._model
         elif role in self._bare:
-            with self._peft.disable_adapter():
+            with self.bare():
                 yield self._model
         else:
             self._peft.set_adapter(role)
@@ -133,8 +137,16 @@ class Adapters:
     def merged(self) -> Any:
         return self._peft.merge_and_unload(adapter_names=[ACTOR])
 
+    def bare(self) -> AbstractContextManager[None]:
+        return self._peft.disable_adapter()
+
     def has_adapter(self, role: str) -> bool:
         return role not in self._bare
+
+    def save_adapters(self, folder: Path) -> None:
+        """The actor's, and in a folder below it each speaker's own."""
+        for speaker, role in {"": ACTOR, **self._speakers}.items():
+            self.save_adapter(folder / speaker, role)
 
     def save_adapter(self, folder: Path, role: str = ACTOR) -> None:
         """In PEFT's format."""

@@ -3,19 +3,20 @@
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import torch
 
 from etude.core.errors import EtudeError
-from etude.core.policy import Answer, Reply, Request, Tokens
+from etude.core.policy import ACTOR, Answer, Reply, Request, Tokens, learner_of
 from etude.core.sequences import common_prefix
 from etude.engine.budget import within_memory
 from etude.engine.distribution import draw
 from etude.engine.draft import Draft
 from etude.engine.engine import Engine
 from etude.engine.listing import drawn, options_of
+from etude.engine.mixing import tagged
 
 MAX_RUNNING = 256
 
@@ -27,6 +28,8 @@ class _Row(Draft):
         super().__init__(request, engine.chat, engine.context_limit)
         self.rng = random.Random(request.seed)
         self.cost = 0
+        # A teacher or a judge has one set of weights, whoever it speaks for.
+        self.role = request.role if request.role in engine.bodies else ACTOR
 
 
 class LocalSampler:
@@ -60,9 +63,9 @@ class LocalSampler:
                 answers.append((request, reply))
             else:
                 rows.append(row)
-        for role in dict.fromkeys(row.request.role for row in listed):
-            answers += self._pick_whole(role, [row for row in listed if row.request.role == role])
-        self._waiting.extend(sorted(rows, key=lambda row: (row.request.role, row.prompt)))
+        for role in dict.fromkeys(row.role for row in listed):
+            answers += self._pick_whole(role, [row for row in listed if row.role == role])
+        self._waiting.extend(sorted(rows, key=lambda row: (row.role, row.prompt)))
         self._admit()
         if self._running:
             self._decode()
@@ -95,7 +98,7 @@ class LocalSampler:
         engine, tries = self._engine, [row.trie for row in rows if row.trie]
         version, options = engine.versions[role], [options_of(trie, engine.scoring) for trie in tries]
         turns = [
-            Tokens(row.prompt, (), (), None, row.request.temperature, version, own)
+            Tokens(row.prompt, (), (), None, row.request.temperature, version, own, learner_of(role))
             for row, own in zip(rows, options, strict=True)
         ]
         with engine.roles.use(role) as model:
@@ -107,15 +110,16 @@ class LocalSampler:
         ]
 
     def _admit(self) -> None:
-        """Start waiting replies of one role while the cache can hold them to their ends."""
+        """Start waiting replies while the cache can hold them to their ends. Roles may have to take turns."""
         used = sum(row.cost for row in self._running)
         while self._waiting and len(self._running) < MAX_RUNNING:
             row = self._waiting[0]
             row.cost = len(row.prompt) + row.room
             if self._running:
                 last = self._running[-1]
-                row.cost -= common_prefix(last.prompt, row.prompt)
-                if last.request.role != row.request.role or used + row.cost > self._engine.path.capacity:
+                apart = last.role != row.role
+                row.cost -= 0 if apart else common_prefix(last.prompt, row.prompt)
+                if (apart and not self._engine.mixer) or used + row.cost > self._engine.path.capacity:
                     break
             used += row.cost
             self._running.append(self._waiting.popleft())
@@ -123,11 +127,16 @@ class LocalSampler:
     @torch.no_grad()
     def _decode(self) -> None:
         engine, rows = self._engine, self._running
-        role = rows[0].request.role
+        role = rows[0].role
         contexts = [row.prompt + row.ids for row in rows]
         growing = any(row.trie is None for row in rows)
+        weights: Hashable = (role, engine.versions[role])
+        if engine.mixer:
+            names = engine.mixer.names
+            contexts = [tagged(ids, names.index(row.role)) for ids, row in zip(contexts, rows, strict=True)]
+            role, weights = ACTOR, tuple(engine.versions[name] for name in names)
         with engine.roles.use(role) as model:
-            extend = partial(engine.path.extend, model, contexts, (role, engine.versions[role]), growing)
+            extend = partial(engine.path.extend, model, contexts, weights, growing)
             picks = draw(
                 partial(engine.path.logits, model),
                 within_memory(engine.path, extend),
@@ -139,4 +148,4 @@ class LocalSampler:
             row.add(token, logprob)
 
     def _finished(self, row: _Row) -> Reply | EtudeError | None:
-        return row.finished(self._engine.versions[row.request.role])
+        return row.finished(self._engine.versions[row.role])

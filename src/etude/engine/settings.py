@@ -20,6 +20,7 @@ class ModelSettings(Settings):
     lora_layers: PositiveInt | Literal["all"] = 8
     lora_modules: list[str] | None = Field(None, min_length=1)
     choices: Literal["trie", "sum", "per_word"] = "trie"
+    image_size: PositiveInt | None = None
     template_args: dict[str, Any] = Field(default_factory=dict)
     max_context: int | None = Field(None, ge=2)
 

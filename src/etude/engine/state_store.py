@@ -19,10 +19,10 @@ KEY_BYTES = 16
 
 def keys_of(probe: Probe, weights: str) -> list[bytes]:
     """For the end of the prompt and then each place. `weights` names the role and its version."""
-    digest = hashlib.blake2b(f"{weights}:".encode() + array("i", probe.prompt_ids), digest_size=KEY_BYTES)
+    digest = hashlib.blake2b(f"{weights}:".encode() + array("q", probe.prompt_ids), digest_size=KEY_BYTES)
     keys, read = [digest.digest()], 0
     for at in probe.at:
-        digest.update(array("i", probe.reply_ids[read:at]))
+        digest.update(array("q", probe.reply_ids[read:at]))
         keys.append(digest.digest())
         read = at
     return keys

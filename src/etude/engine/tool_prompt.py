@@ -36,6 +36,8 @@ def for_plain_template(messages: Sequence[Message], tools: Sequence[Tool]) -> Re
             plain[-1]["content"] += f"\n{text}"
         else:
             plain.append({"role": role, "content": text})
+        if images := message.get("images"):
+            plain[-1]["images"] = [*plain[-1].get("images", ()), *images]
     if tools:
         listing, first = f"{list_tools(tools)}\n{_HOW_TO_CALL}", plain[0]
         parts = (first["content"], listing) if first["role"] == "system" else (listing, first["content"])

@@ -1,7 +1,8 @@
-"""BabyAI's grid worlds, told in words."""
+"""BabyAI's grid worlds, told in words or shown as the agent sees them."""
 
 from collections.abc import Hashable
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import gymnasium
 from minigrid.core.actions import Actions
@@ -27,7 +28,8 @@ roomgrid_level.print = lambda *args: None
 class BabyAI(Env):
     """Follow an instruction in a grid world, seeing only what lies ahead. Pays 1 on success."""
 
-    def __init__(self, level: str = "GoToObj") -> None:
+    def __init__(self, level: str = "GoToObj", view: Literal["text", "picture"] = "text") -> None:
+        self._in_words = view == "text"
         levels = {name.split("-")[1]: name for name in gymnasium.registry if name.startswith("BabyAI-")}
         short = level.removeprefix("BabyAI-").partition("-v")[0]
         if short not in levels:
@@ -47,7 +49,7 @@ class BabyAI(Env):
 
     def step(self, action: str) -> Step:
         if action not in self._actions:
-            return invalid(Observation(f"That is not an action.\n{self._last.text}", self._last.choices))
+            return invalid(replace(self._last, text=f"That is not an action.\n{self._last.text}"))
         self._taken = self._actions[action]
         seen, reward, terminated, truncated, _ = self._world.step(self._taken)
         self._last = self._observe(seen)
@@ -76,6 +78,9 @@ class BabyAI(Env):
         return view
 
     def _observe(self, seen: dict[str, Any]) -> Observation:
+        if not self._in_words:
+            picture = self._world.get_frame(highlight=False, agent_pov=True)
+            return Observation(f"Mission: {seen['mission']}.", list(self._actions), images=[picture])
         return Observation(
             f"Mission: {seen['mission']}.\n{describe_view(seen['image'])}", list(self._actions)
         )

@@ -24,6 +24,12 @@ ENVS = {
     "code": "etude.envs.code.programs:Programs",
     "miniwob": "etude.envs.web.miniwob:MiniWob",
     "retail": "etude.envs.retail.env:Retail",
+    "split": "etude.envs.teams.split:Split",
+    "nim": "etude.envs.teams.nim:Nim",
+    "haystack": "etude.envs.haystack:Haystack",
+    "advice": "etude.envs.advice:Advice",
+    "screen_steps": "etude.envs.screens.steps:ScreenSteps",
+    "room": "etude.envs.screens.room:Room",
     "mix": "etude.envs.mix:Mix",
 }
 RUN_USERS_CODE = ("tools", "gym")

@@ -24,7 +24,9 @@ class Imitation(_Weighted):
     unit: Unit = "token"
 
     def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        return -(batch.weight * batch.advantage * batch.logprob).sum(), {}
+        return -(
+            batch.weight * (batch.advantage * batch.logprob + batch.entropy_bonus * batch.entropy)
+        ).sum(), {}
 
 
 class SquaredError:

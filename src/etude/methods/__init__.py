@@ -1,19 +1,26 @@
 """Named compositions of a collector, a credit rule and a loss. Private: import from `etude`."""
 
+from etude.methods.advisers import Epo, Mpo, PlanAndAct, Retroformer
 from etude.methods.archer import Archer, DigiQ, OfflineArcher
 from etude.methods.base import Method
 from etude.methods.clipped import Dapo, DrGrpo, Gigpo, Grpo, Gspo, Loop, Rlft, StarpoS
 from etude.methods.device_agents import DigiRl, WebRl
+from etude.methods.feedback import M3hf
+from etude.methods.horizons import Agile, MemAgent, Tti
 from etude.methods.imitation import AgentTuning, Atlas, FireAct, Sft
 from etude.methods.learned_rewards import Rlhf, SpaRl
 from etude.methods.mistakes import E2cl, Steca
+from etude.methods.optima import Dits, Optima
 from etude.methods.ppo import Glam, Pag, Poad, Ppo, Starpo, TurnPpo, Twosome
 from etude.methods.preferences import Dmpo, Dpo, Eto, Ipr, Kto, MDpo, MKto
+from etude.methods.recovery import Backtrack, WebCot
 from etude.methods.reinforce import Reinforce, Rloo
 from etude.methods.scorers import OutcomeModel, RewardModel, StepModel
+from etude.methods.screens import CoSo, IreVla, MetaSpatial
 from etude.methods.searching import AgentQ, AgentR, RestMcts
 from etude.methods.self_training import AgentEvol, Pae, Paprika, Rest, RestReact, SelfRewarding, Star
 from etude.methods.step_rewards import AgentPrm, MuCode, SweetRl, Swirl
+from etude.methods.teams import Marft, Marti
 from etude.methods.tool_use import Otc, R1Searcher, ReSearch, SearchR1, StratifiedGrpo
 
 METHODS: dict[str, type[Method]] = {
@@ -76,4 +83,21 @@ METHODS: dict[str, type[Method]] = {
     "reward_model": RewardModel,
     "outcome_model": OutcomeModel,
     "step_model": StepModel,
+    "marti": Marti,
+    "marft": Marft,
+    "optima": Optima,
+    "dits": Dits,
+    "m3hf": M3hf,
+    "epo": Epo,
+    "retroformer": Retroformer,
+    "memagent": MemAgent,
+    "plan_and_act": PlanAndAct,
+    "mpo": Mpo,
+    "agile": Agile,
+    "tti": Tti,
+    "backtrack": Backtrack,
+    "webcot": WebCot,
+    "coso": CoSo,
+    "ire_vla": IreVla,
+    "metaspatial": MetaSpatial,
 }

@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal, Protocol
 
 from etude.collect.groups import Arena
+from etude.collect.play import Play
 from etude.collect.resampling import Studio
 from etude.collect.retelling import Scene
 from etude.collect.scoring import Reader, Scorer
 from etude.core.episode import Episode, Turn
 from etude.core.errors import UsageError
-from etude.core.policy import ACTOR, Tokens
+from etude.core.policy import ACTOR, REFERENCE, Tokens
 from etude.core.settings import Settings
 from etude.core.task import Task
 from etude.core.update import Example, Role, Update
@@ -38,6 +39,12 @@ class Context(Arena, Studio, Reader, Protocol):
     def gap(self) -> float: ...
 
     @property
+    def reward_weights(self) -> Mapping[str, float]: ...
+
+    @property
+    def agent_settings(self) -> Mapping[str, Any]: ...
+
+    @property
     def context_limit(self) -> int: ...
 
     @property
@@ -57,8 +64,11 @@ class Context(Arena, Studio, Reader, Protocol):
     def retell(self, episode: Episode, scenes: Sequence[Scene]) -> list[Turn]:
         """The recipe's agent's turns, had these scenes taken place at the episode's task."""
 
-    def restart(self) -> None:
-        """Give the actor the reference's weights and a new optimiser."""
+    def enact(self, plays: Sequence[Play]) -> list[Episode]:
+        """Plays that have a script. They are neither judged nor counted."""
+
+    def restart(self, role: str = ACTOR, source: str = REFERENCE) -> None:
+        """Give a role another's weights, and a new optimiser."""
 
     def follow(self, role: str, leader: str, share: float) -> None:
         """Move the weights of `role` that share of the way to the leader's."""
@@ -76,19 +86,21 @@ class Context(Arena, Studio, Reader, Protocol):
         """Its mean in the update that was just made."""
 
     def logprobs(self, role: str, turns: Sequence[Tokens]) -> list[list[float]]:
-        """What `role` now gives each decision of each turn."""
+        """What `role` now gives each decision of each turn. The actor is whoever spoke."""
 
 
 class Method(Settings):
     """A collector, a credit rule and a loss. Its fields are the recipe's `method` section.
 
-    It `implies` settings of other sections. Those under `eval` are defaults, and the others are required.
-    Its `speakers` are the roles that write replies. One that `can_lag` may get episodes of older weights,
+    It `implies` settings of other sections. Those under `eval` are defaults, and the others are required
+    if it `insists`.
+    Its `writers` are the roles that write replies. One that `can_lag` may get episodes of older weights,
     and its `collect` does nothing but draw tasks and play them.
     """
 
     can_lag: ClassVar[bool] = False
-    speakers: ClassVar[tuple[str, ...]] = (ACTOR,)
+    writers: ClassVar[tuple[str, ...]] = (ACTOR,)
+    insists: ClassVar[bool] = True
     needs_judge: ClassVar[bool] = False
     needs_forks: ClassVar[bool] = False
     implies: ClassVar[Mapping[str, Any]] = {}

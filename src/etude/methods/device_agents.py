@@ -22,7 +22,7 @@ from etude.losses.offline import RatioRegression
 from etude.losses.value import CrossEntropy
 from etude.methods.base import Context, Source
 from etude.methods.critics import Privileged, chances, keep_latest
-from etude.methods.fitting import Preferring, Reference, Sampling
+from etude.methods.fitting import Preferring, Reference, Sampling, Turns
 from etude.methods.logged import episodes_of, with_rewards
 from etude.methods.scorers import OUTCOME, outcome_labels
 
@@ -99,7 +99,10 @@ class DigiRl(_Predicting):
             for e, own in zip(kept, self.chances(kept, context), strict=True)
         ]
         context.figures["episodes_kept"] = len(kept)
-        yield from self.imitate([turns for turns in material if turns], context)
+        yield from self.improve([turns for turns in material if turns], context)
+
+    def improve(self, material: Sequence[Turns], context: Context) -> Iterator[Update | Fit]:
+        return self.imitate(material, context)
 
     def _offline(self, context: Context) -> bool:
         return context.has_data and context.steps_done < self.offline_steps

@@ -51,12 +51,21 @@ class Fitting(Method):
         self, material: Sequence[Turns], context: Context, rate: float = 1.0, weights: Sequence[float] = ()
     ) -> Iterator[Update]:
         """The mean over all the tokens of a minibatch, with each episode's times its weight."""
-        units = [
+        return self.learn_from(
+            self.examples_of(material, weights or [1.0] * len(material), context), context, rate
+        )
+
+    def examples_of(
+        self, material: Sequence[Turns], weights: Sequence[float], context: Context
+    ) -> list[list[Example]]:
+        return [
             [Example(tokens=context.tokens(turn), advantage=weight, episode=number) for turn in turns]
-            for number, (turns, weight) in enumerate(
-                zip(material, weights or [1.0] * len(material), strict=True)
-            )
+            for number, (turns, weight) in enumerate(zip(material, weights, strict=True))
         ]
+
+    def learn_from(
+        self, units: Sequence[list[Example]], context: Context, rate: float = 1.0
+    ) -> Iterator[Update]:
         for batch in self.batches(units, context):
             examples = weigh([example for unit in batch for example in unit], "token-mean")
             if self.turns_count_alike:

@@ -10,6 +10,7 @@ from etude.collect.demonstrations import demonstrate
 from etude.collect.judge import transcript
 from etude.collect.play import Play
 from etude.core.episode import Episode
+from etude.core.policy import Message
 from etude.core.seeds import derive
 from etude.core.task import Task
 from etude.core.update import Update
@@ -104,7 +105,7 @@ class Atlas(Sft):
             )
             for e, cap in zip(shown, caps, strict=True)
         ]
-        picks = fill_in(context, self.helper, asked, _STEPS, _steps_in)
+        picks = pick_steps(context, self.helper, asked)
         material = [
             [
                 episode.turns[n]
@@ -147,6 +148,10 @@ class FireAct(Fitting):
     def updates(self, episodes: list[Episode], context: Context) -> Iterator[Update]:
         kept = [e for e in episodes if e.success and not (e.sample == 1 and e.stats.get("tool_calls"))]
         return self.imitate([episode.turns for episode in kept], context)
+
+
+def pick_steps(context: Context, helper: str, asked: Sequence[tuple[Message, ...]]) -> list[list[int] | None]:
+    return fill_in(context, helper, asked, _STEPS, _steps_in)
 
 
 def _steps_in(answer: object) -> list[int] | None:

@@ -38,7 +38,7 @@ class Branching(Fitting):
 class Steca(Branching):
     """STeCa: where an action did not raise the value, imitates a reflection and the expert's way on."""
 
-    speakers: ClassVar[tuple[str, ...]] = (ACTOR, REFERENCE)
+    writers: ClassVar[tuple[str, ...]] = (ACTOR, REFERENCE)
 
     rollouts: PositiveInt = 5
     eta: NonNegativeFloat = 0.01

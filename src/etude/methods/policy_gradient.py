@@ -19,6 +19,7 @@ from etude.core.value import Fit
 from etude.credit.baselines import Advantages
 from etude.credit.selection import exploration
 from etude.credit.shaping import penalise
+from etude.credit.speakers import by_speaker, paid_apart
 from etude.credit.user import user_credit
 from etude.losses.aggregation import Aggregation, weigh
 from etude.losses.policy_gradient import Objective, PolicyLoss, UserObjective
@@ -69,6 +70,10 @@ class PolicyGradient(Method):
     def objective(self) -> Objective:
         raise NotImplementedError
 
+    def sides(self, group: Group, context: Context) -> list[Group]:
+        """Speakers that are paid apart are each compared with themselves."""
+        return by_speaker(group, context.reward_weights) if paid_apart(group) else [group]
+
     def select(self, groups: list[Group]) -> list[Group]:
         """The groups to learn from, judged by raw rewards."""
         return groups
@@ -96,7 +101,7 @@ class PolicyGradient(Method):
 
     def prepared(self, episodes: list[Episode], context: Context) -> list[Group]:
         """The groups to learn from, with their rewards shaped."""
-        scored = scored_groups(episodes)
+        scored = [own for group in scored_groups(episodes) for own in self.sides(group, context)]
         groups = [group for group in scored if len(group) >= self.min_group]
         context.figures["lone_episodes"] = len(scored) - len(groups)
         return [[self.shape(e, context) for e in group] for group in (self.select(groups) if groups else [])]

@@ -106,7 +106,7 @@ class Eto(ByPairs):
 class _FromTheStart(Eto):
     """These play with the model as the stage began, so they need it whatever their reference is."""
 
-    speakers: ClassVar[tuple[str, ...]] = (ACTOR, REFERENCE)
+    writers: ClassVar[tuple[str, ...]] = (ACTOR, REFERENCE)
 
     reference: Reference = "fixed"
 

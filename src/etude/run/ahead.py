@@ -32,7 +32,11 @@ class Ahead:
             min(self._means.recipe.hardware.staleness + 1, self._last - position.step) - len(self._coming)
         ):
             self._coming.append(
-                self._pool.submit(self._collect, self._means.samplers.pinned(), position.step)
+                self._pool.submit(
+                    self._collect,
+                    self._means.samplers.pinned([role.name for role in self._means.recipe.writers()]),
+                    position.step,
+                )
             )
         early, episodes = self._coming.popleft().result()
         context.adopt(early)

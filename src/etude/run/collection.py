@@ -57,7 +57,7 @@ def run_collection(recipe_name: str | Path | None, overrides: Layer) -> Collecti
     with (
         Progress() as progress,
         started(recipe, tasks, progress) as runner,
-        sampler_of(recipe.model, recipe.hardware, progress) as sampler,
+        sampler_of(recipe.model, recipe.hardware, progress, recipe.players()) as sampler,
     ):
         progress.activity("collecting")
         try:

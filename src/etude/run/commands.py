@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from etude.agents.settings import role_of
 from etude.backends.ray import connected
 from etude.core.errors import UsageError
 from etude.data.episodes import read_episode_file
@@ -113,7 +114,12 @@ def run_evaluation(target: str | Path, checkpoint: str | int | None, overrides: 
             sampler, engine = (
                 from_checkpoint(recipe, saved, progress)
                 if saved
-                else (stack.enter_context(sampler_of(recipe.model, recipe.hardware, progress)), None)
+                else (
+                    stack.enter_context(
+                        sampler_of(recipe.model, recipe.hardware, progress, recipe.players())
+                    ),
+                    None,
+                )
             )
             step = files.read_json(saved / "state.json")["step"] if saved else None
             progress.activity("held-out tasks")
@@ -133,7 +139,17 @@ def run_export(run: Path, destination: Path, merge: bool, checkpoint: str | int)
     bound = [turn.constraint for turn in turns if turn.constraint and turn.constraint.binds]
     kinds = ["choices" for turn in turns if turn.choices] + ["tools" if c.tools else c.kind for c in bound]
     constraint = statistics.mode(kinds) if kinds else None
+    own = role_of("*", "own")
+    speakers = sorted(
+        file.stem[len(own) - 1 :] for file in saved.glob(f"{own}.safetensors") if "." not in file.stem
+    )
+    if merge and speakers:
+        raise UsageError(
+            f"Each of {', '.join(speakers)} has its own adapter, so they cannot be merged into one model."
+        )
     notes = {
+        "speakers": speakers,
+        "image_size": model.image_size,
         "base_model": model.name,
         "step": files.read_json(saved / "state.json")["step"],
         "env": layer["env"],

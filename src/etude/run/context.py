@@ -10,7 +10,7 @@ from etude.collect.retelling import Scene
 from etude.collect.runner import Runner
 from etude.core.episode import Episode, Turn, as_demonstration
 from etude.core.errors import EtudeError, RunError
-from etude.core.policy import ACTOR, Reply, Request, Sampler, Tokens, answer_all
+from etude.core.policy import ACTOR, REFERENCE, Reply, Request, Sampler, Tokens, answer_all, learner_of
 from etude.core.seeds import derive
 from etude.core.task import Task
 from etude.core.value import Probe, Values
@@ -71,6 +71,8 @@ class StepContext:
         self._gap = position.gap
         self.seed = derive(means.recipe.seed, "step", position.step + 1)
         self.max_tokens, self.context_limit = means.recipe.agent.max_tokens, self._engine.context_limit
+        self.reward_weights = means.recipe.env.reward_weights
+        self.agent_settings = means.recipe.agent.arguments()
         self.steps_done = position.step - means.first_step
         self.has_data = means.records[False] is not None
         self.state, self.buffer = copy.deepcopy(position.method), list(buffer)
@@ -132,8 +134,11 @@ class StepContext:
     def retell(self, episode: Episode, scenes: Sequence[Scene]) -> list[Turn]:
         return self._means.runner.retell(episode, scenes)
 
-    def restart(self) -> None:
-        self._team.restart()
+    def enact(self, plays: Sequence[Play]) -> list[Episode]:
+        return self._means.runner.play_here(plays, None, None, lambda finished: None) if plays else []
+
+    def restart(self, role: str = ACTOR, source: str = REFERENCE) -> None:
+        self._team.restart(role, source)
 
     def follow(self, role: str, leader: str, share: float) -> None:
         self._team.copy(leader, role, share)
@@ -172,7 +177,13 @@ class StepContext:
         return tokens
 
     def logprobs(self, role: str, turns: Sequence[Tokens]) -> list[list[float]]:
-        return self._team.logprobs(role, turns)
+        if role != ACTOR:
+            return self._team.logprobs(role, turns)
+        names = sorted({turn.learner for turn in turns})
+        found = {
+            name: iter(self._team.logprobs(name, [t for t in turns if t.learner == name])) for name in names
+        }
+        return [next(found[turn.learner]) for turn in turns]
 
     @property
     def gap(self) -> float:
@@ -182,11 +193,13 @@ class StepContext:
 
     def measure_gap(self) -> float | None:
         """For when no update has measured it: from a few turns, or else from the samplers' checks."""
-        tokens = (t.reply.tokens for episode in self.played for t in episode.turns if t.role == ACTOR)
+        tokens = (
+            t.reply.tokens for episode in self.played for t in episode.turns if t.role == learner_of(t.role)
+        )
         drawn = [t for t in tokens if t and t.decisions and t.temperature]
-        turns = [t for t in drawn if t.version == self._engine.versions[ACTOR]][:GAP_SAMPLE_TURNS]
+        turns = [t for t in drawn if t.version == self._engine.versions[t.learner]][:GAP_SAMPLE_TURNS]
         if drawn and not turns:
-            return self._means.samplers.gaps.get(max(t.version for t in drawn))
+            return self._means.samplers.gaps.get(max((t.learner, t.version) for t in drawn))
         pairs = zip(turns, self.logprobs(ACTOR, turns), strict=True)
         return mean(
             abs(a - b) for turn, now in pairs for a, b in zip(turn.decision_logprobs, now, strict=True)

@@ -46,7 +46,7 @@ def _estimate(recipe: Recipe) -> dict[str, Any]:
     hardware, footprint = recipe.hardware, Footprint(recipe.model, recipe.hardware)
     ranks = hardware.learners if hardware.shard else 1
     itself = ranks == 1 and not hardware.samples_apart
-    learner, sampler = footprint.learner(recipe.roles(), ranks, itself), footprint.sampler(recipe.speakers())
+    learner, sampler = footprint.learner(recipe.roles(), ranks, itself), footprint.sampler(recipe.writers())
     replica = (
         {} if itself or hardware.rollout_workers or hardware.servers else {"sampler": sum(sampler.values())}
     )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from etude.agents.settings import role_of
 from etude.core.policy import ACTOR
 from etude.core.update import Role
 from etude.engine.loading import load_model, no_progress_bars
@@ -22,14 +23,17 @@ def write_export(
     base, chat = load_model(model, torch.float32, torch.device("cpu"))
     if model.quantization and merge:
         base = base.dequantize(torch.float32)  # The adapter was trained on the rounded weights.
-    roles = build_roles(base, model, [Role(ACTOR)], seed=0)
+    own = [Role(role_of(speaker, "own"), speaker=speaker) for speaker in notes["speakers"]]
+    roles = build_roles(base, model, [Role(ACTOR), *own], seed=0)
     load_state(checkpoint, roles.trained)
     if isinstance(roles, Adapters) and not merge:
-        roles.save_adapter(folder)
+        roles.save_adapters(folder)
     else:
         with no_progress_bars():
             roles.merged().save_pretrained(folder)
     chat.tokenizer.save_pretrained(folder)
+    if chat.eyes:
+        chat.eyes.processor.save_pretrained(folder)
     # The policy that was trained, in place of the base model's sampling settings.
     GenerationConfig(
         do_sample=True,

@@ -39,7 +39,7 @@ FOLDER_KEYS = (
     ("method", "encoder"),
     ("env", "folder"),
 )
-FILE_KEYS = (("env", "corpus"), ("method", "general"))
+FILE_KEYS = (("env", "corpus"), ("method", "general"), ("method", "feedback"))
 QUICK_START = "quickstart"
 RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 MAX_RECIPE_BYTES = 2**20
@@ -108,7 +108,7 @@ def captures(layer: Layer) -> bool:
 def of_export(folder: Path) -> Layer:
     """What an export says of its policy. Nothing for any other model."""
     notes = files.read_json(folder / "etude.json") if (folder / "etude.json").is_file() else {}
-    return merge({}, {f"model.{key}": notes.get(key) for key in ("template_args", "choices")})
+    return merge({}, {f"model.{key}": notes.get(key) for key in ("template_args", "choices", "image_size")})
 
 
 def for_playing(overrides: Layer) -> Layer:

@@ -132,11 +132,10 @@ class Loop:
                     self._trainer.save(partial)
             if isinstance(roles, Adapters):
                 staging = folder.path / f"{files.PARTIAL}adapter"
-                staging.mkdir(exist_ok=True)
-                roles.save_adapter(staging)
-                for file in list(staging.iterdir()):
-                    with files.atomically(folder.adapter / file.name) as partial:
+                roles.save_adapters(staging)
+                for file in [file for file in staging.rglob("*") if file.is_file()]:
+                    with files.atomically(folder.adapter / file.relative_to(staging)) as partial:
                         file.replace(partial)
-                staging.rmdir()
+                files.remove(staging)
             folder.note(step=self._step)
             folder.prune(self._recipe.checkpoint.keep)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from etude.core.episode import Episode, Notes, Turn
-from etude.core.policy import ACTOR, Tokens
+from etude.core.policy import Tokens
 from etude.core.update import Update, active
 
 
@@ -33,7 +33,7 @@ class Notebook:
         self._values[id(turn.messages)] = turn, value
 
     def learned(self, update: Update) -> None:
-        for example in active(update.examples, update.loss) if update.role == ACTOR else ():
+        for example in active(update.examples, update.loss):
             if known := self._turns.get(id(example.tokens)):
                 self._trained.setdefault(_key(known[1]), (example.tokens, example.advantages))
 

@@ -1,6 +1,5 @@
 """What a run shows while it works, on standard error: a line a step, and a live bar on a terminal."""
 
-import re
 import shlex
 import statistics
 from collections import deque
@@ -9,15 +8,11 @@ from typing import Any, Self
 import rich.progress
 from rich.console import Console
 
+from etude.core.text import printable
 from etude.run.evaluation import Evaluation
 from etude.run.folder import RunFolder
 from etude.run.recipe import Recipe
 from etude.run.result import TrainResult
-
-
-def printable(text: str) -> str:
-    """Text from an environment must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
 
 
 def duration(seconds: float) -> str:

@@ -8,18 +8,18 @@ from typing import Any, Literal, Self
 import tomli_w
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
 
-from etude.agents.settings import AgentSettings
+from etude.agents.settings import AGENTS, AgentSettings, role_of
 from etude.backends.endpoint import is_endpoint
 from etude.collect.judge import JudgeSettings
 from etude.collect.scoring import Scorer
 from etude.core.errors import UsageError, suggest
-from etude.core.policy import REFERENCE
+from etude.core.policy import ACTOR, BASE, REFERENCE
 from etude.core.settings import Settings, literal
 from etude.core.update import Role
 from etude.data.lessons import DataSettings
 from etude.data.tasks import Tasks, as_records, load_tasks
 from etude.engine.settings import HardwareSettings, ModelSettings
-from etude.envs.settings import EnvSettings
+from etude.envs.settings import ENVS, EnvSettings
 from etude.methods import METHODS, Method
 from etude.methods.base import check_pairing
 from etude.run import layers
@@ -101,15 +101,30 @@ class Recipe(Settings):
 
     def roles(self) -> list[Role]:
         """With stages, the reference takes the actor's weights as each begins, so it has some to be saved."""
-        roles = {role.name: role for stage in self.all_stages for role in stage.method.roles()}
+        roles = {role.name: role for stage in self.all_stages for role in self.roles_of(stage.method)}
         if self.stages and REFERENCE in roles:
             roles[REFERENCE] = replace(roles[REFERENCE], trained=True)
         return list(roles.values())
 
-    def speakers(self) -> list[Role]:
+    def roles_of(self, method: Method) -> list[Role]:
+        """The method's own, and the speakers', which learn as its actor does."""
+        roles = {role.name: role for role in method.roles()}
+        for name, speaker in self._seated().items():
+            roles[name] = replace(roles[ACTOR], name=name, trained=name != BASE, speaker=speaker)
+        return list(roles.values())
+
+    def writers(self) -> list[Role]:
         """The roles that write replies."""
-        names = {name for stage in self.all_stages for name in stage.method.speakers}
+        names = {name for stage in self.all_stages for name in stage.method.writers} | self._seated().keys()
         return [role for role in self.roles() if role.name in names]
+
+    def players(self) -> list[Role]:
+        """The roles that the agent speaks with."""
+        return [role for role in self.roles() if role.name == ACTOR or role.speaker]
+
+    def _seated(self) -> dict[str, str]:
+        seats = self.agent.seats(self.env).items()
+        return {role_of(speaker, seat): speaker for speaker, seat in seats if seat != "shared"}
 
     def tasks(self) -> Tasks:
         return load_tasks(self.env.tasks, self.eval.tasks)
@@ -177,6 +192,7 @@ def resolve(base: Layer, overrides: Layer) -> Recipe:
     )
     _check_scorer(recipe)
     _check_hardware(recipe)
+    _check_speakers(recipe)
     check_capture(recipe.agent, recipe.env, [stage.method for stage in recipe.all_stages])
     return recipe
 
@@ -193,6 +209,24 @@ def _check_scorer(recipe: Recipe) -> None:
         )
 
 
+def _check_speakers(recipe: Recipe) -> None:
+    known, seats = recipe.agent.known_speakers(recipe.env), recipe.agent.seats(recipe.env)
+    if recipe.agent.speakers == "own" and not known:
+        raise UsageError("Name the speakers that get an adapter, as in agent.speakers.NAME=own.")
+    if recipe.agent.name in AGENTS and recipe.env.name in ENVS and (unknown := sorted(seats.keys() - known)):
+        hint = suggest(unknown[0], known) if known else "This agent and environment have none."
+        raise UsageError(f"agent.speakers names {unknown[0]!r}, who never speaks. {hint}")
+    if "own" not in seats.values():
+        return
+    if recipe.model.train == "full":
+        raise UsageError(
+            "A speaker's own weights are an adapter. Set model.train=lora or agent.speakers=shared."
+        )
+    for method in (stage.method for stage in recipe.all_stages):
+        if len(method.writers) > 1 or getattr(method, "restart", False):
+            raise UsageError(f"{method.name} keeps a copy of one actor, so it needs agent.speakers=shared.")
+
+
 def _check_hardware(recipe: Recipe) -> None:
     hardware, model = recipe.hardware, recipe.model
     if hardware.staleness and not any(stage.method.can_lag for stage in recipe.all_stages):
@@ -206,7 +240,7 @@ def _check_hardware(recipe: Recipe) -> None:
         raise UsageError(
             f"Inference servers pick choices token by token, and model.choices is {model.choices}."
         )
-    if hardware.servers and model.train == "full" and len(recipe.speakers()) > 1:
+    if hardware.servers and model.train == "full" and len(recipe.writers()) > 1:
         raise UsageError(
             "This method also plays with the starting model. Inference servers can hold both only with "
             "model.train=lora."

@@ -1,6 +1,6 @@
 """What every command that plays episodes sets up: the runner, its judge, and a model to play."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from etude.core.errors import RunError, UsageError
 from etude.core.extras import need
 from etude.core.policy import ACTOR, Sampler
 from etude.core.task import Task
+from etude.core.update import Role
 from etude.data.tasks import ListedTasks, Tasks
 from etude.engine.lark import check_constraint
 from etude.engine.settings import HardwareSettings, ModelSettings
@@ -56,7 +57,10 @@ def started(recipe: Recipe, tasks: Tasks, progress: Progress) -> Iterator[Runner
 
 @contextmanager
 def sampler_of(
-    model: ModelSettings, hardware: HardwareSettings, progress: Progress
+    model: ModelSettings,
+    hardware: HardwareSettings,
+    progress: Progress,
+    roles: Sequence[Role] = (Role(ACTOR),),
 ) -> Iterator[Sampler | None]:
     """None stands for the environment's expert."""
     if model.name == EXPERT:
@@ -68,7 +72,7 @@ def sampler_of(
         from etude.engine.engine import Engine
         from etude.engine.sampler import LocalSampler
 
-        engine = Engine(model, hardware)
+        engine = Engine(model, hardware, roles)
         report_fallback(engine, progress)
         yield LocalSampler(engine)
 
@@ -79,11 +83,11 @@ def from_checkpoint(recipe: Recipe, checkpoint: Path, progress: Progress) -> tup
     from etude.engine.sampler import LocalSampler
     from etude.engine.state import load_state
 
-    roles, needed = {role.name: role for role in recipe.roles()}, [ACTOR]
+    roles, needed = {role.name: role for role in recipe.roles()}, [role.name for role in recipe.players()]
     if recipe.scorer and recipe.eval.chooses:
         head = roles[recipe.scorer.role].head
         needed += [recipe.scorer.role, *([head.on] if head and head.on else [])]
-    engine = Engine(recipe.model, recipe.hardware, [roles[name] for name in needed])
+    engine = Engine(recipe.model, recipe.hardware, [roles[name] for name in dict.fromkeys(needed)])
     report_fallback(engine, progress)
     load_state(checkpoint, engine.weights)
     return LocalSampler(engine), engine

@@ -27,7 +27,7 @@ def with_implied(values: Layer) -> Layer:
     ]
     values = layers.merge({**method_class(last).implies, **{key: v for _, key, v in required}}, values)
     for name, key, value in required:
-        if (given := layers.get(values, *key.split("."))) != value:
+        if method_class(name).insists and (given := layers.get(values, *key.split("."))) != value:
             raise UsageError(f"{name} needs {key.removesuffix('.name')}={value}, but it is {given}.")
     return values
 
@@ -67,7 +67,9 @@ def _kept(base: Layer, overrides: Layer) -> Layer:
         if section == "env":
             known = set(EnvSettings.model_fields)
         elif section == "agent":
-            known = {*AgentSettings.model_fields, *inspect.signature(agent_function(new)).parameters}
+            known = {*AgentSettings.model_fields, *inspect.signature(agent_function(new)).parameters} - {
+                "speakers"
+            }
         else:
             # A value that is the old method's default belongs to that method, not to the user.
             defaults = method_class(old).model_fields

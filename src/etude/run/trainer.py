@@ -92,9 +92,10 @@ class Trainer:
         collected, sampled = time.perf_counter(), context.sampling
         context.notebook.know_all(episodes)
         for update in self._method.updates(episodes, context):
-            context.reports.append(report := self._team.update(update))
-            if isinstance(update, Update) and not report.skipped:
-                context.notebook.learned(update)
+            for part in update.by_learner() if isinstance(update, Update) else [update]:
+                context.reports.append(report := self._team.update(part))
+                if isinstance(part, Update) and update.role == ACTOR and not report.skipped:
+                    context.notebook.learned(part)
         figures = update_figures(context.reports)
         if figures["gap"] is None:
             figures["gap"] = context.measure_gap()
@@ -159,7 +160,7 @@ class Trainer:
     def _enter(self, stage: int) -> None:
         """Each stage has a new optimiser."""
         self._method = self._recipe.all_stages[stage].method
-        roles = {role.name: role for role in (*self._recipe.roles(), *self._method.roles())}
+        roles = {role.name: role for role in (*self._recipe.roles(), *self._recipe.roles_of(self._method))}
         self._team.enter(list(roles.values()), LEARNING_RATES[self._recipe.model.train])
         sources = (
             [self._material.by_stage[stage], self._material.general[stage]] if self._material else [[], []]

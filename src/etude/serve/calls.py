@@ -1,14 +1,15 @@
 """A request for replies, whichever protocol it came in, and the checks that both protocols share."""
 
+import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from etude.core.constraint import Constraint, Schema, Tool, ToolChoice, clean_tools, constraint_of
+from etude.core.images import clean_images, with_images
 from etude.core.policy import Message, Reply
 from etude.core.text import clean_choices
 from etude.data.formats.messages import read_messages, write_messages
-from etude.data.transcript import Unreadable
 
 T = TypeVar("T")
 Body = Mapping[str, Any]
@@ -74,16 +75,42 @@ def refuse_others(body: Body, known: Collection[str], neutral: Mapping[str, Sequ
 
 def conversation(given: Any) -> tuple[Message, ...]:
     unread: list[str] = []
+    images: dict[str, str] = {}
     try:
+        given = _set_aside(given, images)
         said = [replace(each, trained=True, reasoning="") for each in read_messages(given, unread)]
         messages = write_messages((), said, for_openai=True)
-    except (Unreadable, TypeError) as error:
+    except (ValueError, TypeError, KeyError) as error:
         raise Refusal(f"'messages' cannot be read: {error}.", param="messages") from None
     if unread:
         raise Refusal(f"'messages' has {unread[0]}, which are not supported.", param="messages")
     if not said or said[-1].role == "assistant":
         raise Refusal("'messages' must end with a message that is not the model's.", param="messages")
-    return tuple(messages)
+    return tuple(_put_back(message, images) for message in messages)
+
+
+def _set_aside(blocks: Any, images: dict[str, str]) -> Any:
+    """A transcript holds no images, so each goes through it as a line of text that nobody could guess."""
+    if not isinstance(blocks, list):
+        return blocks
+
+    def without(block: Any) -> Any:
+        if not isinstance(block, dict):
+            return block
+        if block.get("type") not in ("image_url", "image"):
+            return {**block, "content": _set_aside(block["content"], images)} if "content" in block else block
+        source = block.get("image_url") or block["source"]
+        url = source["url"] if "url" in source else "data:{media_type};base64,{data}".format(**source)
+        (images[mark := secrets.token_hex(16)],) = clean_images([str(url)])
+        return {"type": "text", "text": mark}
+
+    return [without(block) for block in blocks]
+
+
+def _put_back(message: Message, images: dict[str, str]) -> Message:
+    lines = message["content"].split("\n")
+    text = "\n".join(line for line in lines if line not in images)
+    return with_images({**message, "content": text}, (images[line] for line in lines if line in images))
 
 
 def texts(body: Body, name: str, most: int) -> tuple[str, ...]:

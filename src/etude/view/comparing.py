@@ -5,9 +5,10 @@ from pathlib import Path
 
 from etude.core.errors import UsageError
 from etude.core.extras import need
+from etude.core.text import printable
 from etude.run import files
 from etude.run.comparison import Row
-from etude.run.progress import duration, printable
+from etude.run.progress import duration
 from etude.view.overview import overview
 
 WIDTH = 41

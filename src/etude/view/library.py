@@ -14,8 +14,10 @@ import pyarrow.parquet as pq
 from etude.core.calls import dump
 from etude.core.episode import FAULTS, Episode, Turn
 from etude.core.errors import RunError
+from etude.core.images import in_parts
 from etude.core.sequences import common_prefix
 from etude.core.settings import Settings
+from etude.data.album import Album
 from etude.data.episodes import episode_in
 from etude.run.folder import by_step, step_name
 from etude.view.overview import within
@@ -76,7 +78,9 @@ class Library:
         return self._shown(table, rows, split, step)
 
     def _shown(self, table: pa.Table, rows: list[int], split: Split, step: int) -> list[dict[str, Any]]:
-        episodes = map(episode_in, table.take(pa.array(rows, pa.int64())).to_pylist())
+        album = Album()
+        album.read(pc.list_flatten(table["images"]).to_pylist() if "images" in table.column_names else ())
+        episodes = (episode_in(row, album) for row in table.take(pa.array(rows, pa.int64())).to_pylist())
         return [
             {"split": split, "step": step, "row": row, **shown(e)}
             for row, e in zip(rows, episodes, strict=True)
@@ -138,7 +142,8 @@ def _turn(turn: Turn, before: Turn | None) -> dict[str, Any]:
     return {
         "kept": kept,
         "continues": bool(before and kept == len(before.messages)),
-        "messages": turn.messages[kept:],
+        "messages": [in_parts(message) for message in turn.messages[kept:]],
+        "speaker": turn.speaker,
         "reply": turn.reply.written,
         "stop": turn.reply.stop,
         "reward": turn.reward,

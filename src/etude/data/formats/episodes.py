@@ -23,6 +23,7 @@ def transcripts_of(episode: Episode) -> list[Transcript]:
         chains.append((turn, [*context, reply]))
     bound = any(turn.choices or (turn.constraint and not turn.constraint.tools) for turn in episode.turns)
     unread = ("constraints on replies",) * bound + ("token ids",) * any(t.reply.tokens for t in episode.turns)
+    unread += ("images",) * any("images" in message for turn in episode.turns for message in turn.messages)
     return [
         Transcript(tuple(said), _tools(turn), reward=episode.reward, unread=unread) for turn, said in chains
     ]

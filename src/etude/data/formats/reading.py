@@ -7,6 +7,7 @@ from typing import Any
 
 from etude.core.episode import Episode
 from etude.core.sequences import common_prefix
+from etude.data.album import Album
 from etude.data.episodes import episode_in
 from etude.data.formats.alpaca import read_output, read_prompt
 from etude.data.formats.common import Record, decoded, flag, reward_in, tools_in
@@ -18,7 +19,7 @@ from etude.data.transcript import Said, Transcript, Unreadable, objects_in
 _FIREACT_END = re.compile(r"Observation: Episode finished, reward = (True|False)\s*")
 
 
-def read_record(given: Any) -> tuple[str, list[Transcript], Episode | None]:
+def read_record(given: Any, album: Album) -> tuple[str, list[Transcript], Episode | None]:
     """The format's name and the record's conversations. An episode that ended in a fault has none."""
     if not isinstance(given, dict | list):
         raise Unreadable(f"a record must be an object, not {type(given).__name__}")
@@ -27,7 +28,7 @@ def read_record(given: Any) -> tuple[str, list[Transcript], Episode | None]:
     )
     if "turns" in record and "task_id" in record:
         try:
-            episode = episode_in(given)
+            episode = episode_in(given, album)
         except (KeyError, TypeError, ValueError, IndexError, zlib.error) as error:
             raise Unreadable(f"this is not one of Etude's episodes ({error!r:.80})") from None
         return "episodes", [] if episode.failed else transcripts_of(episode), episode

@@ -1,11 +1,12 @@
-"""MiniWoB++'s pages in a real browser, told as a list of elements."""
+"""MiniWoB++'s pages in a real browser, told as a list of elements or shown as a screenshot."""
 
+import base64
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeFloat
 
@@ -14,6 +15,7 @@ from etude.core.env import Env, Observation, Step, invalid
 from etude.core.errors import UsageError, suggest
 from etude.core.extras import need
 from etude.core.task import Task
+from etude.core.text import any_of
 from etude.envs.shared import shared
 from etude.envs.splits import draw_for
 from etude.envs.web.browser import Browsers
@@ -23,11 +25,15 @@ _PAGE = Path(__file__).with_name("page.js").read_text()
 _START = """
 core.EPISODE_MAX_TIME = 1e9;
 if (window.jQuery) jQuery.fx.off = true;
+document.body.style.caretColor = "transparent";
 WOB_DATA_MODE = arguments[1];
 Math.seedrandom(arguments[0]);
 core.startEpisodeReal();
 """
-_EXPERT_LEVELS = ("click-button", "click-link", "enter-text", "login-user")
+WIDTH, HEIGHT = 160, 210
+POINT = "[0-9]{2} [0-9]{2}"
+Box = tuple[float, ...]
+_EXPERT_LEVELS = ("click-test", "click-button", "click-link", "enter-text", "login-user")
 
 
 class MiniWob(Env):
@@ -35,7 +41,13 @@ class MiniWob(Env):
 
     _defaults: ClassVar = {"max_turns": 10, "concurrency": 4}
 
-    def __init__(self, level: str = "click-button", settle: NonNegativeFloat = 0.0) -> None:
+    def __init__(
+        self,
+        level: str = "click-button",
+        settle: NonNegativeFloat = 0.0,
+        view: Literal["text", "screenshot"] = "text",
+    ) -> None:
+        self._by_sight = view == "screenshot"
         pages = {
             p.stem: p for p in Path(need("miniwob", "miniwob").__file__).parent.glob("html/miniwob/*.html")
         }
@@ -54,29 +66,70 @@ class MiniWob(Env):
             return self._observe()
 
         with self._using():
-            return draw_for(task, generate, lambda seen: seen.text)
+            if not self._by_sight:
+                return draw_for(task, generate, lambda seen: seen.text)
+            draw_for(
+                task, generate, lambda seen: seen.text + dump([e["box"] for e in self._page["elements"]])
+            )
+            return self._look()
 
     def step(self, action: str) -> Step:
-        verb, number, text = [*action.strip().split(" ", 2), "", ""][:3]
         with self._using():
-            if not (action.strip() in self._listed or (verb == "type" and number in self._fields)):
-                return invalid(self._observe("That is not an action.\n"))
-            self._browser.execute_script(_PAGE, verb, int(number), text)
+            if not (arguments := self._parsed(action.strip())):
+                return invalid((self._look if self._by_sight else self._observe)("That is not an action.\n"))
+            self._browser.execute_script(_PAGE, *arguments)
             time.sleep(self._settle)
             seen = self._observe()
+            seen = self._look() if self._by_sight and not self._page["done"] else seen
         # A page pays -1 for a mistake, which would teach an agent to wait for the turn limit.
         done, reward = self._page["done"], self._page["reward"]
         return Step(seen, max(reward, 0.0), done, reward >= 1)
 
     def expert(self) -> str | None:
         """For a few levels: types the goal's quoted words into the fields and submits, or clicks them."""
+        element, word = self._next()
+        if not element:
+            return None
+        if self._by_sight:
+            return f"type {word}" if word and element["focused"] else f"click {percent(self.target()[1])}"
+        return f"type {element['ref']} {word}" if word else f"click {element['ref']}"
+
+    def target(self) -> tuple[str, Box]:
+        """The goal, and the edges in percent of what the expert would use next."""
+        element, sizes = self._next()[0], (WIDTH, HEIGHT) * 2
+        edges = zip(element["box"], sizes, strict=True) if element else ()
+        return self._page["goal"], tuple(100 * edge / size for edge, size in edges)
+
+    def _next(self) -> tuple[dict[str, Any] | None, str | None]:
         quoted, elements = re.findall(r'"([^"]*)"', self._page["goal"]), self._page["elements"]
         fields = [e for e in elements if e["typed"] and not self._level.startswith("click")]
         for element, word in zip(fields, quoted, strict=False):
             if element["value"] != word:
-                return f"type {element['ref']} {word}"
-        buttons = [e for e in elements if e["tag"] in ("button", "span") and (fields or e["text"] in quoted)]
-        return f"click {buttons[0]['ref']}" if buttons and self._level in _EXPERT_LEVELS else None
+                return element, word
+        buttons = [
+            e
+            for e in elements
+            if e["tag"] in ("button", "span") and (fields or not quoted or e["text"] in quoted)
+        ]
+        return buttons[0] if buttons and self._level in _EXPERT_LEVELS else None, None
+
+    def _parsed(self, action: str) -> tuple[Any, ...] | None:
+        verb, number, text = [*action.split(" ", 2), "", ""][:3]
+        if not self._by_sight:
+            known = action in self._listed or (verb == "type" and number in self._fields)
+            return (verb, int(number), text) if known else None
+        if re.fullmatch(f"click {POINT}", action):
+            return "point", [WIDTH * int(number) / 100, HEIGHT * int(text) / 100]
+        return ("keys", 0, action.removeprefix("type ")) if verb == "type" and self._fields else None
+
+    def _look(self, notice: str = "") -> Observation:
+        clip = {"x": 0, "y": 0, "width": WIDTH, "height": HEIGHT, "scale": 1}
+        shot = base64.b64decode(
+            self._browser.execute_cdp_cmd("Page.captureScreenshot", {"clip": clip})["data"]
+        )
+        forms = "click X Y in percent of the screen" + ", or type TEXT" * bool(self._fields)
+        regex = f"click {POINT}" + "|type [^\\n]+" * bool(self._fields)
+        return Observation(f"{notice}{self._page['goal']}\nReply with: {forms}", regex=regex, images=[shot])
 
     def close(self) -> None:
         self._browsers.give_back(self._browser, self._sound)
@@ -103,8 +156,14 @@ class MiniWob(Env):
         )
         if not self._fields:
             return Observation(text, self._listed)
-        escaped = [re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", action) for action in self._listed]
-        return Observation(text, regex="|".join([*escaped, f"type ({'|'.join(self._fields)}) [^\\n]*"]))
+        return Observation(text, regex=f"{any_of(self._listed)}|type ({'|'.join(self._fields)}) [^\\n]*")
+
+
+def percent(box: Box) -> str:
+    """Its centre, as a click names it."""
+    return " ".join(
+        f"{min(max(round((a + b) / 2), 0), 99):02d}" for a, b in zip(box[:2], box[2:], strict=True)
+    )
 
 
 def _line(element: dict[str, Any]) -> str:

@@ -3,6 +3,13 @@ const [verb, ref, text] = arguments;
 const target = core.previousDOMInfo[ref];
 if (verb === "click") {
   core.elementClick(ref);
+} else if (verb === "point") {
+  const place = { clientX: ref[0], clientY: ref[1], bubbles: true, cancelable: true };
+  const element = document.elementFromPoint(...ref);
+  element?.focus();
+  for (const name of ["mousedown", "mouseup", "click"]) element?.dispatchEvent(new MouseEvent(name, place));
+} else if (verb === "keys") {
+  document.execCommand("insertText", false, text);
 } else if (verb === "type" || verb === "select") {
   target.focus();
   if (verb === "type") target.value = text;
@@ -27,6 +34,8 @@ function visit(node) {
     name: label ? "" : node.id || classes,
     value: select ? element.value : (node.value ?? null),
     typed: typed && !element.readOnly && !element.disabled,
+    box: [node.left, node.top, node.left + node.width, node.top + node.height],
+    focused: element === document.activeElement,
     options: select ? [...element.options].map((option) => option.text.trim()) : [],
   });
 }

@@ -29,11 +29,11 @@ from etude.run.scale.workers import OnRay
 
 @dataclass(frozen=True)
 class _Plan:
-    """What another process needs of the recipe, beside a parcel. `speakers` are the roles that sample."""
+    """What another process needs of the recipe, beside a parcel. `writers` are the roles that sample."""
 
     hardware: HardwareSettings
     roles: Sequence[Role]
-    speakers: Sequence[Role]
+    writers: Sequence[Role]
     seed: int
 
 
@@ -42,7 +42,7 @@ def assemble(
 ) -> Samplers:
     """Servers and Ray are reached before any model loads. All that is opened goes on `stack`."""
     hardware, team = recipe.hardware, Team(ranks, stack)
-    plan = _Plan(hardware, recipe.roles(), recipe.speakers(), derive(recipe.seed, "weights"))
+    plan = _Plan(hardware, recipe.roles(), recipe.writers(), derive(recipe.seed, "weights"))
     servers = [stack.enter_context(closing(open_server(address))) for address in hardware.servers]
     for server in servers:
         server.greet()
@@ -85,7 +85,7 @@ def _load(member: Member, plan: _Plan, model: ModelSettings, runner: Runner | No
     hardware, ranks = plan.hardware, member.ranks
     plays = runner and not (hardware.rollout_workers or hardware.servers)
     itself = not (hardware.samples_apart or (hardware.shard and ranks.size > 1))
-    replica = Replica(model, hardware, plan.speakers) if plays and not itself else None
+    replica = Replica(model, hardware, plan.writers) if plays and not itself else None
     member.engine = Engine(model, hardware, plan.roles, plan.seed, ranks, "both" if itself else "learning")
     if replica:
         replica.leader = member.engine
@@ -102,7 +102,7 @@ def _open_player(
     source: Source = (
         Served(model, hardware, *limits, stack)
         if hardware.servers
-        else Replica(model, hardware, plan.speakers)
+        else Replica(model, hardware, plan.writers)
     )
     return Player(stack.enter_context(Runner(env, agent)), source)
 

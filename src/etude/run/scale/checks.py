@@ -13,7 +13,7 @@ import torch
 
 from etude.core.episode import Turn
 from etude.core.errors import EtudeError, RunError
-from etude.core.policy import ACTOR, Reply, Request
+from etude.core.policy import Reply, Request
 from etude.run.scale.team import Team
 
 # No letter is a likely reply and the temperature is not 1, so log-probabilities of another kind stand out.
@@ -32,19 +32,19 @@ class Checks:
         self._team = team
         self._tables: deque[tuple[int, Table]] = deque(maxlen=REMEMBERED)
 
-    def expect(self, version: int) -> Table:
-        """To be called while the learner's actor is at `version`."""
+    def expect(self, role: str, version: int) -> Table:
+        """To be called while the learner's `role` is at `version`."""
         engine, cases = self._team.engine, [(n, choice) for n in range(len(_PROMPTS)) for choice in _CHOICES]
         turns = [Turn(messages=_PROMPTS[n], reply=Reply(choice), choices=_CHOICES) for n, choice in cases]
         found = self._team.logprobs(
-            ACTOR, [replace(engine.tokens(t), temperature=_TEMPERATURE) for t in turns]
+            role, [replace(engine.tokens(t), temperature=_TEMPERATURE) for t in turns]
         )
         self._tables.append((version, table := dict(zip(cases, map(sum, found), strict=True))))
         return table
 
-    def requests(self, group: int) -> list[Request]:
+    def requests(self, role: str, group: int) -> list[Request]:
         return [
-            Request(messages, _SAMPLES * n + k, _CHOICES, temperature=_TEMPERATURE, group=group)
+            Request(messages, _SAMPLES * n + k, _CHOICES, temperature=_TEMPERATURE, role=role, group=group)
             for n, messages in enumerate(_PROMPTS)
             for k in range(_SAMPLES)
         ]

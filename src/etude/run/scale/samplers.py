@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.collect.play import Play, rejoined
 from etude.core.episode import Episode
-from etude.core.policy import ACTOR, Answer, Request
+from etude.core.policy import Answer, Request
 from etude.engine.sampler import LocalSampler
 from etude.run.scale.checks import Checks, Table
 from etude.run.scale.crews import Crew
@@ -21,7 +21,7 @@ from etude.run.scale.uploads import Uploads
 class Samplers:
     """Without a `crew`, the one learner samples for itself.
 
-    `computed` counts the tokens of replicas, and `gaps` has what the `checks` found, by version.
+    `computed` counts the tokens of replicas, and `gaps` has what the `checks` found, by role and version.
     """
 
     def __init__(
@@ -33,26 +33,27 @@ class Samplers:
     ) -> None:
         self.team, self.crew, self.uploads, self._checks = team, crew, uploads, checks
         self.computed = 0
-        self.gaps: dict[int, float] = {}
+        self.gaps: dict[tuple[str, int], float] = {}
         self._latest: dict[str, Snapshot] = {}
-        self._expected: dict[int, Table] = {}
+        self._expected: dict[tuple[str, int], Table] = {}
         self._lock = threading.Lock()
 
     def present(self) -> "LocalSampler | Remote":
         """It samples with the learner's weights as they are when it is called."""
         return Remote(self, self._snapshot) if self.crew else LocalSampler(self.team.engine)
 
-    def pinned(self) -> "Remote":
-        """It keeps the actor's weights as they are now, and may be called from another thread."""
-        return Remote(self, {ACTOR: self._snapshot(ACTOR)}.__getitem__)
+    def pinned(self, roles: Sequence[str]) -> "Remote":
+        """It keeps these roles' weights as they are now, and may be called from another thread."""
+        return Remote(self, {role: self._snapshot(role) for role in roles}.__getitem__)
 
     def run(self, job: Job, on_progress: OnProgress) -> Done:
         """One job at a time, since a player holds one version of each role."""
         with self._lock:
             if self.uploads:
                 self.uploads.hold(job.snapshots.values())
-            if ACTOR in job.snapshots and job.snapshots[ACTOR].version in self._expected:
-                self._check(job.snapshots[ACTOR])
+            for role, snapshot in job.snapshots.items():
+                if (role, snapshot.version) in self._expected:
+                    self._check(role, snapshot)
             return self._dealt(job, on_progress)
 
     def _snapshot(self, role: str) -> Snapshot:
@@ -63,20 +64,18 @@ class Samplers:
                 self._latest[role] = self.uploads.snapshot(role, version)
             else:
                 self._latest[role] = Snapshot(version, self.crew.carry(partial(self.team.whole, role)))
-            if self._checks and role == ACTOR:
-                self._expected[version] = self._checks.expect(version)
+            if self._checks and role in self.team.engine.weights:
+                self._expected[role, version] = self._checks.expect(role, version)
         return self._latest[role]
 
-    def _check(self, snapshot: Snapshot) -> None:
+    def _check(self, role: str, snapshot: Snapshot) -> None:
         assert self._checks
         servers = self.uploads.servers if self.uploads else ()
         samplers = [(s.url, f"the same model, and {s.needs['logprobs']}") for s in servers]
-        asked = [self._checks.requests(group) for group in range(len(servers) or 1)]
-        replies = iter(
-            self._dealt(Job({ACTOR: snapshot}, requests=[r for own in asked for r in own])).results
-        )
-        expected = self._expected.pop(snapshot.version)
-        self.gaps[snapshot.version] = statistics.fmean(
+        asked = [self._checks.requests(role, group) for group in range(len(servers) or 1)]
+        replies = iter(self._dealt(Job({role: snapshot}, requests=[r for own in asked for r in own])).results)
+        expected = self._expected.pop((role, snapshot.version))
+        self.gaps[role, snapshot.version] = statistics.fmean(
             self._checks.gap(expected, [next(replies) for _ in own], *sampler)
             for own, sampler in zip(asked, samplers or [("The sampler", "the same model")], strict=True)
         )

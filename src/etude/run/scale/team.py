@@ -15,7 +15,7 @@ from torch import Tensor
 from etude.core.errors import RunError
 from etude.core.interrupts import finishing_first
 from etude.core.loading import pickle_files_by_value
-from etude.core.policy import ACTOR, REFERENCE, Tokens
+from etude.core.policy import Tokens
 from etude.core.update import Role, Update, active, unit_keys
 from etude.core.value import Fit, Probe, Values
 from etude.engine.engine import Engine, inputs_of
@@ -163,9 +163,9 @@ class Team:
     def copy(self, source: str, target: str, share: float = 1.0) -> None:
         self.all(lambda member: member.engine.copy(source, target, share))
 
-    def restart(self) -> None:
-        self.copy(REFERENCE, ACTOR)
-        self.all(lambda member: member.learner.optimizers[ACTOR].state.clear())
+    def restart(self, role: str, source: str) -> None:
+        self.copy(source, role)
+        self.all(lambda member: member.learner.optimizers[role].state.clear())
 
     def whole(self, role: str) -> dict[str, Tensor]:
         return self.all(lambda member: member.whole(role))[0] if self._is_cut else self.first.whole(role)

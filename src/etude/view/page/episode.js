@@ -46,7 +46,7 @@ function turnView(turn, index) {
     news(turn).map((message) => h(".message", h("span.role", message.role), h(".text", content(message)))),
     h(
       ".message.reply",
-      h("span.role", `turn ${index + 1}`),
+      h("span.role", turn.speaker || `turn ${index + 1}`),
       h(".text", tokens(turn)),
       h(
         ".chips",

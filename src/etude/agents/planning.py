@@ -1,0 +1,81 @@
+"""Agents that plan before they act: in one reply, or with one speaker who advises another."""
+
+import re
+from dataclasses import replace
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from etude.agents.dialogue import Dialogue, with_note
+from etude.agents.settings import EXECUTOR, speaking
+from etude.core.env import EnvHandle
+from etude.core.policy import Policy
+from etude.core.text import any_of
+
+PLANNER, STRATEGIST = "planner", "strategist"
+BLOCKS = ("memory", "reflection", "plan")
+_PLAN = "Write a short plan for this task."
+_ADVISE = "Write a short strategy for the next action."
+_IN_BLOCKS = "Reply with " + "".join(f"<{name}>...</{name}>" for name in (*BLOCKS, "action"))
+
+
+@speaking([PLANNER, EXECUTOR], "own")
+async def plan_and_act(
+    env: EnvHandle,
+    policy: Policy,
+    *,
+    plan_tokens: PositiveInt = 96,
+    replan: bool = False,
+    pattern: str | None = None,
+    system: str = "",
+    show_choices: bool = False,
+) -> None:
+    """A planner writes a plan from the first observation, or after each, and an executor acts on it."""
+    dialogue, plan = Dialogue(env, policy, system, show_choices, alone=True), ""
+    while not env.done:
+        if replan or not dialogue.steps:
+            asked = with_note(dialogue.messages(0, plan), _PLAN)
+            reply = await policy(asked, regex=pattern, max_tokens=plan_tokens, speaker=PLANNER)
+            plan = f"Plan: {reply.text.strip()}"
+        await dialogue.take(await dialogue.ask(dialogue.messages(0, plan), speaker=EXECUTOR))
+
+
+@speaking([STRATEGIST, EXECUTOR], {STRATEGIST: "own", EXECUTOR: "frozen"})
+async def strategist(
+    env: EnvHandle,
+    policy: Policy,
+    *,
+    advice_tokens: PositiveInt = 32,
+    pattern: str | None = None,
+    system: str = "",
+    show_choices: bool = False,
+) -> None:
+    """EPO's pair: before each action a strategist advises a frozen executor. No other speaker sees that."""
+    dialogue, given = Dialogue(env, policy, system, show_choices), dict[str, list[str]]()
+    while not env.done:
+        earlier = given.setdefault(dialogue.speaker, [])
+        asked = with_note(dialogue.messages(), "\n".join([*earlier, _ADVISE]))
+        reply = await policy(asked, regex=pattern, max_tokens=advice_tokens, speaker=STRATEGIST)
+        earlier.append(f"Strategy: {reply.text.strip()}")
+        await dialogue.take(await dialogue.ask(with_note(dialogue.messages(), earlier[-1]), speaker=EXECUTOR))
+
+
+async def blocks(
+    env: EnvHandle,
+    policy: Policy,
+    *,
+    block_chars: NonNegativeInt = 120,
+    turns: NonNegativeInt = 2,
+    system: str = "",
+    show_choices: bool = False,
+) -> None:
+    """OpenManus-RL's reply: memory, reflection, plan and action. Only the action reaches the environment."""
+    dialogue = Dialogue(env, policy, system, show_choices)
+    thinking = "".join(f"<{name}>[^<]{{0,{block_chars}}}</{name}>" for name in BLOCKS)
+    while not env.done:
+        seen, start, present = env.observation, max(len(dialogue.rounds) - 1 - turns, 0), dialogue.rounds[-1]
+        action = any_of(seen.choices) if seen.choices else seen.regex or "[^<]+"
+        asked = with_note(dialogue.messages(start), _IN_BLOCKS)
+        reply = await policy(asked, regex=f"{thinking}<action>({action})</action>")
+        found = re.search("<action>(.*)</action>", reply.text, re.DOTALL)
+        await dialogue.take(replace(reply, text=found[1] if found else reply.text))
+        present[-1] = {**present[-1], "content": reply.text}

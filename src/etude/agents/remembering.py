@@ -1,0 +1,75 @@
+"""Agents whose prompt holds a memory in place of the history.
+
+Both read an observation's last paragraph as the question, and what comes before it as material.
+"""
+
+import textwrap
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from etude.agents.dialogue import Dialogue
+from etude.core.env import EnvHandle
+from etude.core.likeness import nearest
+from etude.core.policy import Policy
+
+KEEP, DROP = "keep", "drop"
+_REWRITE = "Write the new memory."
+_STORE = "Keep this for later questions, or drop it?"
+_LESSON = "Write a short, general lesson from this."
+
+
+async def memory(
+    env: EnvHandle,
+    policy: Policy,
+    *,
+    chunk_chars: PositiveInt = 1000,
+    memory_tokens: PositiveInt = 64,
+    pattern: str | None = None,
+    system: str = "",
+) -> None:
+    """MemAgent's reader: rewrites a memory of fixed size after each chunk of a text, and acts from that."""
+    dialogue, notes = Dialogue(env, policy, system, False, alone=True), ""
+    while not env.done:
+        document, _, question = env.observation.text.rpartition("\n\n")
+        for chunk in _chunks(document, chunk_chars):
+            # With the memory last, a group's episodes share all but a few tokens.
+            asked = dialogue.prompt(f"{question}\nText: {chunk}\nMemory: {notes}\n{_REWRITE}")
+            notes = (await policy(asked, regex=pattern, max_tokens=memory_tokens)).text
+        await dialogue.act(dialogue.prompt(f"{question}\nMemory: {notes}" if notes else question))
+
+
+def _chunks(document: str, size: int) -> list[str]:
+    """Whole lines, where they fit."""
+    chunks: list[str] = []
+    for line in (piece for whole in document.splitlines() for piece in textwrap.wrap(whole, size)):
+        if chunks and len(chunks[-1]) + len(line) < size:
+            chunks[-1] += f"\n{line}"
+        else:
+            chunks.append(line)
+    return chunks
+
+
+async def agile(
+    env: EnvHandle,
+    policy: Policy,
+    *,
+    recalled: PositiveInt = 1,
+    lesson_tokens: NonNegativeInt = 0,
+    system: str = "",
+    show_choices: bool = False,
+) -> None:
+    """AGILE: clears its context for each question, reads its memory, and may store an expert's advice."""
+    dialogue, lessons = Dialogue(env, policy, system, False), list[str]()
+    while not env.done:
+        seen = env.observation
+        advice, _, question = seen.text.rpartition("\n\n")
+        if dialogue.steps and dialogue.steps[-1].stats.get("asked"):
+            decision = await policy(dialogue.prompt(f"{advice}\n\n{_STORE}"), choices=(KEEP, DROP))
+            if decision.text == KEEP and lesson_tokens:
+                advice = (
+                    await policy(dialogue.prompt(f"{advice}\n\n{_LESSON}"), max_tokens=lesson_tokens)
+                ).text
+            lessons += [advice] * (decision.text == KEEP)
+        listed = [f"Choices: {', '.join(seen.choices)}"] if show_choices and seen.choices else []
+        remembered = [f"Memory: {lesson}" for lesson in nearest(question, lessons, recalled)]
+        await dialogue.act(dialogue.prompt("\n".join([question, *listed, *remembered])))

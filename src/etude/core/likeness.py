@@ -1,0 +1,27 @@
+"""How alike two texts are, by their words."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+
+def unlikeness(one: str, other: str) -> float:
+    """One minus the cosine of the two texts' word counts."""
+    a, b = Counter(one.lower().split()), Counter(other.lower().split())
+    size = math.hypot(*a.values()) * math.hypot(*b.values())
+    return 0.0 if a == b else 1 - sum(a[word] * b[word] for word in a) / (size or 1)
+
+
+def nearest(query: str, texts: Sequence[str], count: int) -> list[str]:
+    return sorted(texts, key=lambda text: unlikeness(query, text))[:count]
+
+
+def edit_share(one: str, other: str) -> float:
+    """The edit distance in characters, over the longer length."""
+    above = list(range(len(other) + 1))
+    for n, a in enumerate(one, 1):
+        row = [n]
+        for place, b in enumerate(other):
+            row.append(min(above[place] + (a != b), above[place + 1] + 1, row[place] + 1))
+        above = row
+    return above[-1] / max(len(one), len(other), 1)

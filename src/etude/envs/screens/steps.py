@@ -1,0 +1,106 @@
+"""UI-R1's task: one action for a screenshot and an instruction, scored by rule against its label."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import Field, NonNegativeInt
+
+from etude.core.calls import parse_json
+from etude.core.env import Env, Observation, Step
+from etude.core.errors import UsageError
+from etude.core.images import clean_images, opened
+from etude.core.task import Task
+from etude.envs.fields import field_of, question_of
+from etude.envs.screens.tags import answer_in, tagged_pattern
+from etude.envs.web.miniwob import POINT, MiniWob, percent
+
+KINDS = ("click", "scroll", "open_app", "input_text", "navigate_back")
+_HOW = "Reply <think>...</think><answer>ACTION</answer>. A click is: click X Y, in percent of the screen."
+
+
+class Label(NamedTuple):
+    """`box` is left, top, right and bottom, in percent of the screen, so that resizing changes nothing."""
+
+    kind: str
+    box: tuple[float, ...] = ()
+
+
+def rule_reward(reply: str, label: Label) -> dict[str, float]:
+    """A right action that is no click also earns the click's part."""
+    answer = answer_in(reply)
+    found = re.search(
+        rf"\b({'|'.join(KINDS)})\b(?: (\d{{1,3}}) (\d{{1,3}}))?", reply if answer is None else answer
+    )
+    right = placed = bool(found and found[1] == label.kind)
+    if found and right and label.box:
+        left, top, end, bottom = label.box
+        placed = bool(found[2]) and left <= int(found[2]) <= end and top <= int(found[3]) <= bottom
+    return {"type": right, "click": placed, "format": answer is not None}
+
+
+class ScreenSteps(Env):
+    """UI-R1: one action for a screenshot, paid for its type, its place and its format.
+
+    Tasks have an `image` in `folder`, a `task` and a `gt`. Without tasks, they come from MiniWoB's `level`.
+    """
+
+    _defaults: ClassVar = {"concurrency": 16}
+
+    def __init__(
+        self,
+        level: str = "click-button",
+        folder: str = ".",
+        tolerance: Annotated[float, Field(gt=0, le=100)] = 14.0,
+        think_chars: NonNegativeInt = 0,
+        constrain: bool = True,
+    ) -> None:
+        self._level, self._folder, self._tolerance = level, Path(folder), tolerance
+        self._think, self._constrain = think_chars, constrain
+
+    def reset(self, task: Task) -> Observation:
+        goal, image, self._label = self._read(task) if task.data else self._from_miniwob(task)
+        actions = "|".join([f"click {POINT}", *(f"{kind}( [^<]{{1,60}})?" for kind in KINDS[1:])])
+        regex = tagged_pattern(actions, self._think) if self._constrain else None
+        return Observation(f"{_HOW}\n{goal}", regex=regex, images=[image])
+
+    def step(self, action: str) -> Step:
+        parts = rule_reward(action, self._label)
+        return Step(Observation("Done."), parts, done=True, success=all(parts.values()))
+
+    def expert(self) -> str:
+        kind, box = self._label
+        return f"<think></think><answer>{kind}{f' {percent(box)}' if box else ''}</answer>"
+
+    def _from_miniwob(self, task: Task) -> tuple[str, str, Label]:
+        page = MiniWob(self._level, view="screenshot")
+        try:
+            (image,), (goal, box) = page.reset(task).images, page.target()
+        finally:
+            page.close()
+        if not box:
+            raise UsageError(f"The first action of MiniWoB's {self._level} is not known to be a click.")
+        return goal, image, Label("click", box)
+
+    def _read(self, task: Task) -> tuple[str, str, Label]:
+        file, given = self._folder / str(field_of(task, ["image"])), field_of(task, ["gt"])
+        truth: Any = parse_json(given) if isinstance(given, str) else given
+        if not isinstance(truth, dict) or truth.get("action_type") not in KINDS:
+            raise UsageError(f"Task {task.id}: gt needs an action_type, one of {', '.join(KINDS)}.")
+        try:
+            (image,) = clean_images([file])
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"Task {task.id}: cannot read the screenshot {file}. See env.folder. {error}"
+            ) from None
+        box = self._box(task, truth, *opened(image).size) if truth["action_type"] == "click" else ()
+        return question_of(task), image, Label(truth["action_type"], box)
+
+    def _box(self, task: Task, truth: dict[str, Any], width: int, height: int) -> tuple[float, ...]:
+        try:
+            left, top, right, bottom = truth.get("bbox") or [truth["x"], truth["y"]] * 2
+            edges = (100 * left / width, 100 * top / height, 100 * right / width, 100 * bottom / height)
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"Task {task.id}: a click needs x and y, or a bbox of four numbers.") from None
+        margin = 0 if truth.get("bbox") else self._tolerance
+        return tuple(edge + margin * sign for edge, sign in zip(edges, (-1, -1, 1, 1), strict=True))

@@ -1,0 +1,50 @@
+"""A game for self-play."""
+
+import random
+from typing import ClassVar
+
+from pydantic import PositiveInt
+
+from etude.core.env import Env, Observation, Step
+from etude.core.task import Task
+
+PLAYERS = ("first", "second")
+MOVES = ("1", "2", "3")
+
+
+class Nim(Env):
+    """Take one to three stones in turn, and win by taking the last. The first player can always win.
+
+    In training the model plays both sides, each for its own reward. On held-out tasks the second is perfect.
+    """
+
+    _speakers: ClassVar = PLAYERS
+
+    def __init__(self, stones: PositiveInt = 11) -> None:
+        self._starts = [count for count in range(1, stones + 1) if count % 4]
+
+    def reset(self, task: Task) -> Observation:
+        self._rng, self._alone = random.Random(task.seed), task.split == "test"
+        self._stones, self._turn = self._rng.choice(self._starts), 0
+        return self._observe()
+
+    def step(self, action: str) -> Step:
+        """A move that is not allowed loses."""
+        legal = action in MOVES[: self._stones]
+        self._stones -= int(action) if legal else 0
+        if not legal or not self._stones:
+            first_won = legal == (self._turn == 0)
+            pay = 1.0 if first_won else -1.0
+            parts = {PLAYERS[0]: pay} | ({} if self._alone else {PLAYERS[1]: -pay})
+            return Step(
+                Observation("The game is over."), parts, True, first_won, stats={"invalid": not legal}
+            )
+        self._turn = 1 - self._turn
+        return self.step(self.expert()) if self._alone and self._turn else Step(self._observe(), {})
+
+    def expert(self) -> str:
+        return str(self._stones % 4 or self._rng.choice(MOVES))
+
+    def _observe(self) -> Observation:
+        text = f"Take the last stone to win. Stones left: {self._stones}"
+        return Observation(text, MOVES[: self._stones], speaker=PLAYERS[self._turn])
