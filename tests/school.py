@@ -14,6 +14,7 @@ import torch
 import transformers
 from toys import Cue
 
+from etude.agents import planning, reasoning
 from etude.methods import METHODS
 from etude.methods.critics import WithCritic
 from etude.methods.logged import Logged
@@ -74,17 +75,24 @@ def tutor(body):
 
 @functools.cache
 def obedient_model():
-    """A tiny executor that has been taught to say the letter that it is advised to, and otherwise `s`."""
+    """A tiny executor that has been taught to say the letter that it is advised to, and otherwise `s`.
+
+    Its own advice is uniform.
+    """
     folder = tempfile.mkdtemp(dir=tiny._HOME)
     model, words = transformers.AutoModelForCausalLM.from_pretrained(tiny.model()), tiny.tokenizer()
     lessons = "Lessons from your earlier attempts:"
     forms = ["Plan: {0}\n\n{1}", "{1}\n\nStrategy: {0}", lessons + "\n- {0}\n\n{1}"]
     cases = [(form.format(advice, cue), advice) for form in forms for advice in "wxyz" for cue in "st"]
-    rows = [words.encode(f"<|user|>{text}<|end|>\n<|assistant|>") for text, _ in [*cases, ("s", 0), ("t", 0)]]
-    targets = torch.tensor(words.convert_tokens_to_ids([*(advice for _, advice in cases), "s", "s"]))
+    asks = [f"{{}}\n\n{planning._PLAN}", f"{{}}\n\n{planning._ADVISE}"]
+    asks += [f"Observation: {{}}\nAction: s\nObservation: .\n\n{reasoning._REFLECT}"]
+    cases += [(ask.format(cue), advice) for ask in asks for advice in "wxyz" for cue in "st"]
+    cases += [("s", "s"), ("t", "s")]
+    rows = [words.encode(f"<|user|>{text}<|end|>\n<|assistant|>") for text, _ in cases]
+    targets = torch.tensor(words.convert_tokens_to_ids([advice for _, advice in cases]))
     ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(300):
+    for _ in range(120):
         logits = model(ids).logits[range(len(rows)), [len(row) - 1 for row in rows]]
         torch.nn.functional.cross_entropy(logits, targets).backward()
         optimizer.step()

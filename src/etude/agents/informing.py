@@ -30,7 +30,7 @@ class _Mind:
     talk: list[str] = field(default_factory=list)
 
     def view(self, lines: int) -> str:
-        found = nearest(" ".join([*(self.open_slots or [self.task]), self.talk[-1]]), self.records, lines)
+        found = nearest(" ".join([self.task, *self.open_slots, self.talk[-1]]), self.records, lines)
         return "\n\n".join(filter(None, [self.task, f"Plan: {self.plan}", "\n".join(found), *self.talk]))
 
     def learn(self, values: object) -> None:

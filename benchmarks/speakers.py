@@ -1,0 +1,63 @@
+"""The memory of four speakers' adapters, and the cost of a memory agent by the length of its document.
+
+python benchmarks/speakers.py memory
+python benchmarks/speakers.py reading RUN
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from etude.collect.play import Play
+from etude.run.folder import RunFolder
+from etude.run.progress import Progress
+from etude.run.recipe import resolve
+from etude.run.startup import from_checkpoint, started
+
+EPISODES = 40
+
+
+def memory() -> None:
+    """The peak of a whole run, in which four agents debate on one adapter or on four."""
+    peaks = {}
+    for seats in ("shared", "own"):
+        with tempfile.TemporaryDirectory() as folder:
+            settings = f"method=marti agent.agents=4 agent.speakers={seats} method.tasks_per_step=2 steps=2"
+            words = [*settings.split(), "env.max_turns=3", "eval.episodes=2", f"out={folder}/run"]
+            process = subprocess.Popen([sys.executable, "-m", "etude", "train", *words])
+            _, status, usage = os.wait4(process.pid, 0)
+            assert status == 0
+            peaks[seats] = usage.ru_maxrss / 2**20
+    print(
+        f"one adapter {peaks['shared']:.2f} GiB, four {peaks['own']:.2f}: {peaks['own'] / peaks['shared']:.2f}"
+    )
+
+
+def reading(run: str, *lengths: str) -> None:
+    """Held-out documents, each with an empty cache, so that no episode gains from another's filler."""
+    folder = RunFolder(Path(run))
+    sampler = None
+    for sentences in map(int, lengths or (12, 50, 200)):
+        recipe = resolve(folder.layer(print), {"env": {"sentences": sentences}})
+        with started(recipe, tasks := recipe.tasks(), Progress()) as runner:
+            if not sampler:
+                sampler, engine = from_checkpoint(recipe, folder.checkpoint(), Progress())
+            computed, began, episodes = engine.path.computed, time.process_time(), []
+            for n, task in enumerate(tasks.held_out(EPISODES)):
+                engine.path.forget()
+                episodes += runner.play([Play(task, n)], sampler)
+        size = sum(len(engine.chat.tokenizer.encode(e.start.text)) for e in episodes) / EPISODES
+        print(
+            f"{sentences} sentences, {size:.0f} tokens, {size / engine.context_limit:.1f} contexts: "
+            f"{sum(e.success for e in episodes)} of {EPISODES} right, "
+            f"{(engine.path.computed - computed) / EPISODES:.0f} tokens computed and "
+            f"{(time.process_time() - began) / EPISODES:.1f} CPU s each",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    {"memory": memory, "reading": reading}[sys.argv[1]](*sys.argv[2:])
