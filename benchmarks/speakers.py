@@ -31,9 +31,8 @@ def memory() -> None:
             _, status, usage = os.wait4(process.pid, 0)
             assert status == 0
             peaks[seats] = usage.ru_maxrss / 2**20
-    print(
-        f"one adapter {peaks['shared']:.2f} GiB, four {peaks['own']:.2f}: {peaks['own'] / peaks['shared']:.2f}"
-    )
+    one, four = peaks.values()
+    print(f"one adapter {one:.2f} GiB, four {four:.2f}, ratio {four / one:.2f}")
 
 
 def reading(run: str, *lengths: str) -> None:

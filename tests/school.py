@@ -14,7 +14,7 @@ import torch
 import transformers
 from toys import Cue
 
-from etude.agents import planning, reasoning
+from etude.agents import planning, reasoning, remembering
 from etude.methods import METHODS
 from etude.methods.critics import WithCritic
 from etude.methods.logged import Logged
@@ -82,10 +82,11 @@ def obedient_model():
     folder = tempfile.mkdtemp(dir=tiny._HOME)
     model, words = transformers.AutoModelForCausalLM.from_pretrained(tiny.model()), tiny.tokenizer()
     lessons = "Lessons from your earlier attempts:"
-    forms = ["Plan: {0}\n\n{1}", "{1}\n\nStrategy: {0}", lessons + "\n- {0}\n\n{1}"]
+    forms = ["Plan: {0}\n\n{1}", "{1}\n\nStrategy: {0}", lessons + "\n- {0}\n\n{1}", "?\nMemory: {0}"]
     cases = [(form.format(advice, cue), advice) for form in forms for advice in "wxyz" for cue in "st"]
     asks = [f"{{}}\n\n{planning._PLAN}", f"{{}}\n\n{planning._ADVISE}"]
     asks += [f"Observation: {{}}\nAction: s\nObservation: .\n\n{reasoning._REFLECT}"]
+    asks += [f"?\nText: {{}}\nMemory: \n{remembering._REWRITE}"]
     cases += [(ask.format(cue), advice) for ask in asks for advice in "wxyz" for cue in "st"]
     cases += [("s", "s"), ("t", "s")]
     rows = [words.encode(f"<|user|>{text}<|end|>\n<|assistant|>") for text, _ in cases]

@@ -4,7 +4,7 @@ import pytest
 import school
 import tiny
 from helpers import POLICY_GRADIENTS, lines, small_run
-from toys import Cue, Echo, Retry
+from toys import Cue, Echo, Hint, Retry
 
 import etude
 from etude.methods import METHODS
@@ -36,8 +36,6 @@ FILTERING = {"star", "rest", "agentevol", "paprika", "m_dpo", "m_kto", "agent_r"
 # These learn from the flag of success too.
 FILTERING |= {"digirl", "webrl", "agent_prm", "pag", "mucode", "outcome_model"}
 FILTERING |= {"tti", "coso", "ire_vla", "epo", "optima", "dits"}
-# Its environment has no sign to turn.
-FILTERING |= {"agile"}
 USUAL = {"group_size": 8, "learning_rate": 0.003}
 RETRAINING = {"steps": 3, "method.tasks_per_step": 16, "method.epochs": 20}
 OWN = {
@@ -54,13 +52,16 @@ OWN = {
     "ipr": {"method.temperature": 1.0},
     "paprika": {"method.learning_rate": 0.001},
     "optima": {"method.min_reward": 0.5},
-    "memagent": {"env.name": Echo, "env.document": True, "agent.pattern": "[ab]", "steps": 60},
-    "agile": {"env.name": "advice", "env.questions": 2, "env.topics": 1, "env.kinds": 4, "steps": 100},
+    "memagent": {"env.document": True},
+    "agile": {"env.name": Hint, "method.entropy": 0.03, "steps": 60},
+    # A tiny model cannot write even the helper's one sentence.
+    "plan_and_act": {"agent.pattern": r"Be careful\."},
+    "webcot": {"agent.pattern": r"Be careful\."},
 }
 
 
-# These train an adviser, so their executor must already do as it is told.
-ADVISING = {"epo", "mpo", "retroformer"}
+# These train an adviser or a memory, so whoever reads it must already do as it is told.
+ADVISING = {"epo", "mpo", "retroformer", "memagent"}
 
 
 def train(method, seed, **settings):

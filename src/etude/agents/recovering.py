@@ -113,6 +113,7 @@ async def webcot(
     policy: Policy,
     *,
     thought_tokens: PositiveInt = 48,
+    pattern: str | None = None,
     budget: Budget = 32,
     system: str = "",
     show_choices: bool = False,
@@ -121,7 +122,7 @@ async def webcot(
     trail, notes = _Trail(env, policy, system, show_choices), list[str]()
     while not env.done and trail.spent < budget:
         thought = await policy(
-            trail.asking("\n".join([*notes, _THINK])), max_tokens=thought_tokens, stop=["\n"]
+            trail.asking("\n".join([*notes, _THINK])), regex=pattern, max_tokens=thought_tokens, stop=["\n"]
         )
         mind = "\n".join([*notes, f"Thought: {thought.text.strip()}"])
         if (
