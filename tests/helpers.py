@@ -24,6 +24,8 @@ from etude.run.recipe import resolve
 ROOT = Path(__file__).parent.parent
 POLICY_GRADIENTS = [name for name, method in METHODS.items() if issubclass(method, PolicyGradient)]
 WITHOUT_CRITIC = [name for name in POLICY_GRADIENTS if "critic" not in METHODS[name].model_fields]
+# It needs an environment in order to give credit.
+WITHOUT_CRITIC.remove("marti")
 TOYS = Path(__file__).with_name("toys.py")
 
 

@@ -82,11 +82,11 @@ def obedient_model():
     folder = tempfile.mkdtemp(dir=tiny._HOME)
     model, words = transformers.AutoModelForCausalLM.from_pretrained(tiny.model()), tiny.tokenizer()
     lessons = "Lessons from your earlier attempts:"
-    forms = ["Plan: {0}\n\n{1}", "{1}\n\nStrategy: {0}", lessons + "\n- {0}\n\n{1}", "?\nMemory: {0}"]
+    forms = ["Plan: {0}\n\n{1}", "{1}\n\nStrategy: {0}", lessons + "\n- {0}\n\n{1}", "Memory: {0}\n?"]
     cases = [(form.format(advice, cue), advice) for form in forms for advice in "wxyz" for cue in "st"]
     asks = [f"{{}}\n\n{planning._PLAN}", f"{{}}\n\n{planning._ADVISE}"]
     asks += [f"Observation: {{}}\nAction: s\nObservation: .\n\n{reasoning._REFLECT}"]
-    asks += [f"?\nText: {{}}\nMemory: \n{remembering._REWRITE}"]
+    asks += [f"{remembering._REWRITE}\nText: {{}}\nMemory: \n?"]
     cases += [(ask.format(cue), advice) for ask in asks for advice in "wxyz" for cue in "st"]
     cases += [("s", "s"), ("t", "s")]
     rows = [words.encode(f"<|user|>{text}<|end|>\n<|assistant|>") for text, _ in cases]

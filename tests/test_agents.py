@@ -109,12 +109,18 @@ def test_tool_calling_leaves_the_choice_of_words_or_a_call_to_the_model():
 def test_every_agent_trains_on_all_that_it_wrote(agent):
     short = {
         "mcts": {"simulations": 2},
+        "blocks": {"block_chars": 2},
+        **{name: {"plan_tokens": 3} for name in ("iagents", "plan_and_act")},
+        "strategist": {"advice_tokens": 3},
+        "webcot": {"thought_tokens": 3, "budget": 4},
         "react": {"thought_tokens": 3},
         "reflexion": {"lesson_tokens": 3},
         "summary": {"summary_tokens": 3, "turns": 1},
     }
-    etude.train(
-        **small_run("run", steps=1, agent={"name": agent, **short.get(agent, {})}, **{"env.name": Dice})
-    )
+    given = {"env.name": Dice, "agent.max_tokens": 120 if agent == "blocks" else 4}
+    etude.train(**small_run("run", steps=1, agent={"name": agent, **short.get(agent, {})}, **given))
     (step,) = lines("run/metrics.jsonl")
-    assert step["failed"] == 0 and step["turns_trained"] == step["turns"] and step["gap"] < 1e-4
+    turns = [turn for episode in etude.read_episodes("run", 1) for turn in episode.turns]
+    # A frozen speaker's turns, and those with one choice, decide nothing.
+    undecided = sum(turn.role == "frozen" or turn.choices == ("0",) for turn in turns)
+    assert step["failed"] == 0 and step["turns_trained"] == step["turns"] - undecided and step["gap"] < 1e-4

@@ -169,11 +169,13 @@ def test_a_captured_run_resumes_bit_for_bit():
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_trains_a_captured_agent_or_says_why_not(method):
     taught = {"method.teacher": "expert"} if method == "star" else {}
-    refused = METHODS[method].needs_forks or method in {"pag", "sft", "agenttuning", "atlas", "agentevol"}
+    refused = METHODS[method].needs_forks or method in {"sft", "agenttuning", "atlas", "agentevol", "ire_vla"}
+    refused |= METHODS[method].insists and "agent.name" in METHODS[method].implies
     with school.settings_for(method, None) as settings:
+        settings = {key: value for key, value in settings.items() if not key.startswith("agent.")}
         settings |= {"method": method, "steps": 1, "eval.episodes": 1, **taught}
         if refused or method in ("eto", "dmpo", "star"):
-            with pytest.raises(etude.UsageError, match=r"forks|no expert|needs agent=pag"):
+            with pytest.raises(etude.UsageError, match=r"forks|no expert|needs agent="):
                 captured_run("run", cue, **settings, **{"model.name": "/no/such/model"})
         elif method in ("archer", "ppo", "glam", "webrl", "sweet_rl", "rest", "m_dpo", "fireact", "dapo"):
             assert captured_run("run", cue, **settings).steps == 1

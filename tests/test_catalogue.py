@@ -267,7 +267,7 @@ def test_memagent_pays_every_row_alike_and_its_prompt_does_not_grow():
     assert [example.advantage for example in update.examples] == [0.5] * 2 + [-0.5] * 4
 
     def reader(request):
-        text = request.messages[-1]["content"].partition("?")[2]
+        text = request.messages[-1]["content"].rpartition("\n")[0]
         return (
             next((line.split()[-1].strip(".") for line in text.splitlines() if "'s " in line), "")
             or (text.partition("Memory: ")[2].partition("\n")[0])
@@ -277,7 +277,7 @@ def test_memagent_pays_every_row_alike_and_its_prompt_does_not_grow():
         env, agent = {"name": "haystack", "sentences": sentences}, {"name": "memory", "chunk_chars": 100}
         for played in play(3, ScriptedSampler(reader), env=env, agent=agent):
             assert played.success and sentences / 5 < len(played.turns) <= 2 + sentences / 2
-            assert max(len(json.dumps(turn.messages)) for turn in played.turns) < 240
+            assert max(len(json.dumps(turn.messages)) for turn in played.turns) < 280
 
 
 def test_plan_and_act_teaches_a_plan_from_the_first_page_and_the_actions_apart():
@@ -424,7 +424,7 @@ def test_openmanus_sends_only_the_action_block_and_trains_on_all():
 def test_metaspatial_counts_early_layouts_more_and_gates_all_on_the_objects():
     method = recipe(method="metaspatial").method
     for rewards, expected in (([1, 0], 0.526), ([0, 1], 0.474)):
-        played = replace(with_turns(episode(rewards), at_step=[0, 1]), steps=(("", None),) * 2)
+        played = with_turns(episode(rewards), at_step=[0, 1])
         assert method.shape(played, None).reward == pytest.approx(expected, abs=1e-3)
 
     def pay(answer):

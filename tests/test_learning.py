@@ -53,7 +53,7 @@ OWN = {
     "paprika": {"method.learning_rate": 0.001},
     "optima": {"method.min_reward": 0.5},
     "memagent": {"env.document": True},
-    "agile": {"env.name": Hint, "method.entropy": 0.03, "steps": 60},
+    "agile": {"env.name": Hint, "steps": 60},
     # A tiny model cannot write even the helper's one sentence.
     "plan_and_act": {"agent.pattern": r"Be careful\."},
     "webcot": {"agent.pattern": r"Be careful\."},

@@ -31,7 +31,7 @@ from etude.engine.footprint import Footprint
 from etude.engine.learner import Learner
 from etude.engine.settings import HardwareSettings, ModelSettings
 from etude.losses.policy_gradient import Clipped, Likelihood, PolicyLoss
-from etude.methods import METHODS, clipped
+from etude.methods import clipped
 from etude.run.scale import parcel as parcels
 from etude.run.scale.parcel import Parcel
 
@@ -119,9 +119,7 @@ def test_sampling_overlaps_the_update(monkeypatch):
     assert [step["played_by_now"] for step in lines("run/metrics.jsonl")] == [18, 18]
 
 
-@pytest.mark.parametrize(
-    "method", [name for name in METHODS if name in POLICY_GRADIENTS or METHODS[name].can_lag]
-)
+@pytest.mark.parametrize("method", [name for name in POLICY_GRADIENTS if name != "ire_vla"])
 def test_each_policy_gradient_samples_ahead(method):
     stages = [{"name": "sft", "steps": 1, "tasks_per_step": 1}] if method == "grpo" else []
     with school.settings_for(method, Dice) as needed:

@@ -135,7 +135,7 @@ REFUSED = [
     ({"n": 99}, "'n'"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"temperature": "hot"}, "temperature"),
-    ({"messages": [IMAGE]}, "image_url"),
+    ({"messages": [IMAGE]}, "an image must be a data URL"),
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "king", "content": "x"}]}, "king"),
     ({"messages": [user("x" * 500)]}, "no room"),

@@ -111,18 +111,18 @@ class Echo(etude.Env):
 
 
 class Hint(etude.Env):
-    """Name a secret letter twice. The first time, an expert can be asked. Chance is 10%."""
+    """Name a secret letter twice. The first time, an expert can be asked. Chance is 17%."""
 
     def __init__(self, sign: float = 1.0):
         self.sign = sign
 
     def reset(self, task):
-        self.secret, self.right = random.Random(task.seed).choice("wxyz"), []
-        return etude.Observation("?", [*"wxyz", "ask"])
+        self.secret, self.right = random.Random(task.seed).choice("wxz"), []
+        return etude.Observation("?", [*"wxz", "ask"])
 
     def step(self, action):
         asked = action == "ask"
         self.right.append(asked or action == self.secret)
-        seen = etude.Observation(f"{self.secret}\n\n" * asked + "?", list("wxyz"), state="?")
+        seen = etude.Observation(f"{self.secret}\n\n" * asked + "?", list("wxz"), state="?")
         reward, done = self.sign * (self.right[-1] - 0.3 * asked), len(self.right) == 2
         return etude.Step(seen, reward, done, self.right == [True, True], stats={"asked": asked})

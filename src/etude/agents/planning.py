@@ -65,6 +65,7 @@ async def blocks(
     *,
     block_chars: NonNegativeInt = 120,
     turns: NonNegativeInt = 2,
+    max_tokens: PositiveInt = 256,
     system: str = "",
     show_choices: bool = False,
 ) -> None:
@@ -75,7 +76,7 @@ async def blocks(
         seen, start, present = env.observation, max(len(dialogue.rounds) - 1 - turns, 0), dialogue.rounds[-1]
         action = any_of(seen.choices) if seen.choices else seen.regex or "[^<]+"
         asked = with_note(dialogue.messages(start), _IN_BLOCKS)
-        reply = await policy(asked, regex=f"{thinking}<action>({action})</action>")
+        reply = await policy(asked, regex=f"{thinking}<action>({action})</action>", max_tokens=max_tokens)
         found = re.search("<action>(.*)</action>", reply.text, re.DOTALL)
         await dialogue.take(replace(reply, text=found[1] if found else reply.text))
         present[-1] = {**present[-1], "content": reply.text}

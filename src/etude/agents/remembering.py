@@ -13,7 +13,7 @@ from etude.core.likeness import nearest
 from etude.core.policy import Policy
 
 KEEP, DROP = "keep", "drop"
-_REWRITE = "Write the new memory."
+_REWRITE = "Rewrite the memory, to keep what the question needs."
 _STORE = "Keep this for later questions, or drop it?"
 _LESSON = "Write a short, general lesson from this."
 
@@ -32,10 +32,10 @@ async def memory(
     while not env.done:
         document, _, question = env.observation.text.rpartition("\n\n")
         for chunk in _chunks(document, chunk_chars):
-            # With the memory last, a group's episodes share all but a few tokens.
-            asked = dialogue.prompt(f"{question}\nText: {chunk}\nMemory: {notes}\n{_REWRITE}")
+            # With the memory after the chunk, a group's episodes share all but a few tokens.
+            asked = dialogue.prompt(f"{_REWRITE}\nText: {chunk}\nMemory: {notes}\n{question}")
             notes = (await policy(asked, regex=pattern, max_tokens=memory_tokens)).text
-        await dialogue.act(dialogue.prompt(f"{question}\nMemory: {notes}" if notes else question))
+        await dialogue.act(dialogue.prompt(f"Memory: {notes}\n{question}" if notes else question))
 
 
 def _chunks(document: str, size: int) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from etude.collect.play import Play, rejoined
 from etude.core.constraint import Constraint
-from etude.core.env import Observation, Step, reward_parts
+from etude.core.env import Observation, Step, reward_parts, state_key, weighted
 from etude.core.episode import FAULTS, Ending, Episode, Origin, Turn, totals
 from etude.core.images import plain_message
 from etude.core.policy import Message, Reply
@@ -59,7 +59,7 @@ class Record:
         turn = Turn(
             messages=(*earlier, *added),
             reply=_UNANSWERED,
-            state=seen._key,
+            state=state_key(seen),
             speaker=speaker,
             at_step=len(self.steps),
             heard=len(self.answered()),
@@ -118,6 +118,4 @@ class Record:
         )
 
     def _weighted(self, steps: Sequence[Step]) -> float:
-        return math.fsum(
-            self._weights.get(k, 1.0) * v for step in steps for k, v in reward_parts(step).items()
-        )
+        return math.fsum(weighted(step, self._weights) for step in steps)

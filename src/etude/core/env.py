@@ -44,12 +44,6 @@ class Observation:
         texts = [self.text, self.state or "", constraint.source if constraint else "", *(self.choices or ())]
         _check_size("an observation", texts)
 
-    @property
-    def _key(self) -> str:
-        if self.state is not None:
-            return self.state
-        return " ".join([self.text, *(f"#{key_of(url):x}" for url in self.images)])
-
 
 @dataclass(frozen=True)
 class Step:
@@ -77,6 +71,12 @@ class Step:
         object.__setattr__(self, "stats", _named(self.stats, "a stat"))
         for flag in ("done", "success", "truncated"):
             object.__setattr__(self, flag, bool(getattr(self, flag)))
+
+
+def state_key(seen: Observation) -> str:
+    if seen.state is not None:
+        return seen.state
+    return " ".join([seen.text, *(f"#{key_of(url):x}" for url in seen.images)])
 
 
 def reward_parts(step: Step) -> Mapping[str, float]:

@@ -44,8 +44,7 @@ class Example:
     so the loss is a plain sum however the examples are packed. `episode` and `pair` name the units that
     it belongs to. The log-probability lists have one entry for each decision.
     So have `token_advantages`, which takes the place of `advantage`, and `entropy_weights`, which scales
-    the bonus. `opening_penalty` applies to the first
-    decision alone.
+    the bonus. `opening_penalty` applies to the first decision alone.
     """
 
     tokens: Tokens

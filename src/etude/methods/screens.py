@@ -46,7 +46,10 @@ class MetaSpatial(Grpo):
         return super().prepared(self._graded(episodes, context) if self.helper else episodes, context)
 
     def shape(self, episode: Episode, context: Context) -> Episode:
-        by_step = [sum(t.reward for t in episode.turns if t.at_step == n) for n in range(len(episode.steps))]
+        by_step = [
+            sum(t.reward for t in episode.turns if t.at_step == n)
+            for n in sorted({t.at_step for t in episode.turns})
+        ]
         weights = [self.gamma**n for n in range(len(by_step))]
         return repaid(
             episode, sum(w * r for w, r in zip(weights, by_step, strict=True)) / (sum(weights) or 1)

@@ -19,7 +19,7 @@ from etude.data.transcript import Said, Transcript, Unreadable, objects_in
 _FIREACT_END = re.compile(r"Observation: Episode finished, reward = (True|False)\s*")
 
 
-def read_record(given: Any, album: Album) -> tuple[str, list[Transcript], Episode | None]:
+def read_record(given: Any, album: Album | None = None) -> tuple[str, list[Transcript], Episode | None]:
     """The format's name and the record's conversations. An episode that ended in a fault has none."""
     if not isinstance(given, dict | list):
         raise Unreadable(f"a record must be an object, not {type(given).__name__}")
@@ -28,7 +28,7 @@ def read_record(given: Any, album: Album) -> tuple[str, list[Transcript], Episod
     )
     if "turns" in record and "task_id" in record:
         try:
-            episode = episode_in(given, album)
+            episode = episode_in(given, album or Album())
         except (KeyError, TypeError, ValueError, IndexError, zlib.error) as error:
             raise Unreadable(f"this is not one of Etude's episodes ({error!r:.80})") from None
         return "episodes", [] if episode.failed else transcripts_of(episode), episode
