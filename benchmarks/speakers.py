@@ -1,17 +1,23 @@
 """The memory of four speakers' adapters, and the cost of a memory agent by the length of its document.
 
 python benchmarks/speakers.py memory
-python benchmarks/speakers.py reading RUN
+python benchmarks/speakers.py teach RUN
+    python benchmarks/speakers.py reading RUN
 """
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import etude
 from etude.collect.play import Play
+from etude.collect.scripted import ScriptedSampler
+from etude.core.policy import Request
+from etude.data.episodes import write_episodes
 from etude.run.folder import RunFolder
 from etude.run.progress import Progress
 from etude.run.recipe import resolve
@@ -35,11 +41,37 @@ def memory() -> None:
     print(f"one adapter {one:.2f} GiB, four {four:.2f}, ratio {four / one:.2f}")
 
 
+def teach(run: str, seed: str = "0") -> None:
+    """On short documents: imitation of a scripted reader, which keeps the colour, and then MemAgent."""
+
+    def reader(request: Request) -> str:
+        text = request.messages[-1]["content"]
+        found = re.search(r"'s \w+ is (\w+)\.", text) or re.search(r"Memory: (\w+)", text)
+        return found[1] if found else "none"
+
+    agent = {"name": "memory", "chunk_chars": 160, "memory_tokens": 3}
+    settings = {"env": {"name": "haystack", "sentences": 13}, "agent": agent, "seed": int(seed)}
+    recipe, shown = resolve({}, settings), Path(f"{run}-shown.parquet")
+    with started(recipe, tasks := recipe.tasks(), Progress()) as runner:
+        plays = [Play(tasks.training(n, recipe.seed), n) for n in range(192)]
+        write_episodes(shown, runner.play(plays, ScriptedSampler(reader)), 0)
+    etude.train(
+        **settings,
+        model={"max_context": 128},
+        data=shown,
+        stages=[{"name": "sft", "steps": 12, "tasks_per_step": 16}],
+        method={"name": "memagent", "learning_rate": 1e-4},
+        steps=5,
+        eval={"episodes": 20},
+        out=run,
+    )
+
+
 def reading(run: str, *lengths: str) -> None:
     """Held-out documents, each with an empty cache, so that no episode gains from another's filler."""
     folder = RunFolder(Path(run))
     sampler = None
-    for sentences in map(int, lengths or (12, 50, 200)):
+    for sentences in map(int, lengths or (13, 50, 190)):
         recipe = resolve(folder.layer(print), {"env": {"sentences": sentences}})
         with started(recipe, tasks := recipe.tasks(), Progress()) as runner:
             if not sampler:
@@ -59,4 +91,4 @@ def reading(run: str, *lengths: str) -> None:
 
 
 if __name__ == "__main__":
-    {"memory": memory, "reading": reading}[sys.argv[1]](*sys.argv[2:])
+    {"memory": memory, "teach": teach, "reading": reading}[sys.argv[1]](*sys.argv[2:])
