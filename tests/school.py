@@ -77,7 +77,8 @@ def tutor(body):
 def obedient_model():
     """A tiny executor that has been taught to say the letter that it is advised to, and otherwise `s`.
 
-    Its own advice is uniform.
+    Its own advice leans to a wrong letter that goes with the cue. If it were uniform, the model would have
+    learned to ignore the cue, and would collapse onto one letter before it saw it again.
     """
     folder = tempfile.mkdtemp(dir=tiny._HOME)
     model, words = transformers.AutoModelForCausalLM.from_pretrained(tiny.model()), tiny.tokenizer()
@@ -87,7 +88,8 @@ def obedient_model():
     asks = [f"{{}}\n\n{planning._PLAN}", f"{{}}\n\n{planning._ADVISE}"]
     asks += [f"Observation: {{}}\nAction: s\nObservation: .\n\n{reasoning._REFLECT}"]
     asks += [f"{remembering._REWRITE}\nText: {{}}\nMemory: \n?"]
-    cases += [(ask.format(cue), advice) for ask in asks for advice in "wxyz" for cue in "st"]
+    leanings = {"s": "wwyz", "t": "xxyz"}
+    cases += [(ask.format(cue), advice) for ask in asks for cue in "st" for advice in leanings[cue]]
     cases += [("s", "s"), ("t", "s")]
     rows = [words.encode(f"<|user|>{text}<|end|>\n<|assistant|>") for text, _ in cases]
     targets = torch.tensor(words.convert_tokens_to_ids([advice for _, advice in cases]))
