@@ -4,7 +4,7 @@ import pytest
 import school
 import tiny
 from helpers import POLICY_GRADIENTS, lines, small_run
-from toys import Cue, Echo, Hint, Retry
+from toys import Cue, Echo, Hint, Lamp, Retry
 
 import etude
 from etude.methods import METHODS
@@ -99,7 +99,9 @@ def test_a_two_turn_task_goes_from_chance_to_solved(method, seed):
 def test_negated_rewards_push_success_down(method):
     # Exploring would lead back to chance, since from the winning side every group fails alike.
     calm = {"method.explore": 0} if method in POLICY_GRADIENTS else {}
-    result = train(method, 0, steps=15, **{"env.sign": -1.0, **calm})
+    # Hint's letter is hidden, so failing on purpose pays no better than guessing.
+    visible = {"env.name": Cue} if method == "agile" else {}
+    result = train(method, 0, steps=15, **{"env.sign": -1.0, **calm, **visible})
     assert result.after.success_of_all < 0.1 < result.before.success_of_all
 
 
@@ -134,3 +136,9 @@ def test_exploring_rescues_a_cold_start():
     letter = "y" if lines("certain/metrics.jsonl")[-1]["success"] else "x"
     assert run("without", letter, **certain, **{"method.explore": 0}).after.success_of_all == 0
     assert run("with", letter, **certain).after.success_of_all > 0.9
+
+
+def test_a_model_learns_from_what_it_sees():
+    assert (
+        train("grpo", 0, **{"model.name": tiny.seeing_model(), "env.name": Lamp}).after.success_of_all > 0.9
+    )
