@@ -59,6 +59,7 @@ class Mine(Dice):
         if Mine.steps == 10 and self.trap:
             try:
                 os.mkdir(self.trap)
+                pathlib.Path(self.trap, "on_" + os.environ["NODE"]).touch()
                 os.kill(os.getpid(), 9)
             except FileExistsError:
                 pass
@@ -116,7 +117,11 @@ class TestTwoNodes:
         places = {
             (e.group, name) for e in etude.read_episodes("there", 2) for name in e.stats if "on_" in name
         }
-        assert len(places) == 3 and {name for _, name in places} == {"on_a", "on_b"}
+        # The killed worker's replacement may start on either node.
+        assert len(places) == 3 and {name for _, name in places}.union(os.listdir("sprung")) == {
+            "on_a",
+            "on_b",
+        }
 
     def test_a_killed_learner_resumes_a_critic_method_from_its_last_checkpoint(self, mine):
         settings = {"method": "ppo", "env.name": f"{mine}/mine.py:Mine", "checkpoint.every": 2}

@@ -35,7 +35,7 @@ def method_of(name, **fields):
 class Tables(Context):
     """`cells` has the twins' values by role, kind and text. `rate` is that of plain gradient descent."""
 
-    gap, data, steps_done = 0.0, (), 0
+    gap, data, steps_done, staleness = 0.0, (), 0, 0
 
     def __init__(self, script=None, runner=None, rate=0.0, **known):
         super().__init__(runner, script)
