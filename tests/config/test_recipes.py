@@ -55,6 +55,15 @@ def test_one_word_changes_the_method_even_in_a_resolved_recipe(method):
     assert changed == METHODS[method](name=method, **kept, **named)
 
 
+def test_a_setting_that_a_recipe_gives_outlasts_its_method_even_where_it_was_the_default():
+    usual = METHODS["grpo"].model_fields["kl"].default
+    other = next(
+        name for name in ("gigpo", "dapo", "ppo") if METHODS[name].model_fields["kl"].default != usual
+    )
+    Path("r.toml").write_text(f'env = "frozenlake"\n[method]\nname = "grpo"\nkl = {usual}\n')
+    assert typed(f"method={other}", base="r.toml").method.kl == usual
+
+
 def test_another_environment_or_agent_keeps_the_settings_that_apply():
     recipe = typed("env=frozenlake", "agent=history")
     assert recipe.env.max_turns == 12 and recipe.agent.system == typed().agent.system

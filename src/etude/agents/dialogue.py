@@ -88,7 +88,7 @@ class Dialogue:
         messages = (message for turn in self.rounds[:end] for message in turn)
         return [_as_text(message) for message in messages if message["role"] == "assistant"]
 
-    async def act(self, messages: Sequence[Message], **options: Any) -> None:
+    async def act(self, messages: Sequence[Message], **options: object) -> None:
         await self.take(await self.ask(messages, **options))
 
     async def ask(self, messages: Sequence[Message], **options: Any) -> Reply:
@@ -146,7 +146,7 @@ def dialogue_agent(alone: bool = False) -> Callable[[Agent], Agent]:
 
     def decorate(run: Agent) -> Agent:
         async def agent(
-            env: EnvHandle, policy: Policy, *, system: str = "", show_choices: bool = False, **own: Any
+            env: EnvHandle, policy: Policy, *, system: str = "", show_choices: bool = False, **own: object
         ) -> None:
             await run(Dialogue(env, policy, system, show_choices, alone), **own)
 

@@ -93,7 +93,7 @@ def role_of(speaker: str, weights: SpeakerWeights) -> str:
 
 
 def speaking(
-    names: Sequence[str] | Callable[[Any], Sequence[str]], usual: Any = "shared"
+    names: Sequence[str] | Callable[[Any], Sequence[str]], usual: object = "shared"
 ) -> Callable[[F], F]:
     """Declares a built-in agent's speakers, or how its settings give them, and its default for `speakers`."""
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from etude.core.calls import ToolCall, dump, json_in, parse_json
 from etude.core.images import in_parts
@@ -26,10 +26,10 @@ _FENCED = re.compile(r"\s*```(?:json)?\n(.*)```\s*", re.DOTALL)
 _WITHHELD = ("content_filter", "refusal", "error", "abort")
 
 
-def fields_of(request: Request, without: Collection[str] = ()) -> dict[str, Any]:
+def fields_of(request: Request, without: Collection[str] = ()) -> dict[str, object]:
     """`without` names the fields that the server does not take."""
     messages, constraint, room = list(request.messages), request.constraint, request.max_tokens
-    fields: dict[str, Any] = {"temperature": request.temperature, "seed": request.seed % 2**31}
+    fields: dict[str, object] = {"temperature": request.temperature, "seed": request.seed % 2**31}
     fields |= {"stop": list(request.stop[:MAX_STOPS])} if request.stop else {}
     if request.choices:
         choice = {"choice": {"type": "string", "enum": list(request.choices)}}
@@ -104,7 +104,7 @@ def _ending(completion: "ChatCompletion", request: Request) -> Stop:
     return "context" if read and total and total - read < request.max_tokens else "length"
 
 
-def _format(schema: object) -> dict[str, Any]:
+def _format(schema: object) -> dict[str, object]:
     strict = {"strict": True} if _is_closed(schema) else {}
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, **strict}}
 

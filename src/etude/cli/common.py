@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from traceback import format_exception
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -21,7 +21,7 @@ Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
 Checkpoint = Annotated[str | None, typer.Option(metavar="WHICH", help="latest, best or a step number.")]
 
 
-def show(value: Any, text: str, as_json: bool) -> None:
+def show(value: object, text: str, as_json: bool) -> None:
     result = json.dumps(value, default=str) if as_json else text
     try:
         print(result, flush=True)

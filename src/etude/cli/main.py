@@ -4,7 +4,7 @@ import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -160,7 +160,7 @@ def list_parts(
     show(found[0].as_json() if name else [entry.as_json() for entry in found], printable_lines(text), as_json)
 
 
-def _with_env(env: str, settings: list[str] | None) -> dict[str, Any]:
+def _with_env(env: str, settings: list[str] | None) -> dict[str, object]:
     from etude.config.raw import from_arguments
 
     return from_arguments([env if "=" in env else f"env={env}", *(settings or [])])

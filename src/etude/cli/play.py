@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections.abc import Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 from etude.agents.settings import AgentSettings
 from etude.collect.request import RolloutRequest
@@ -95,7 +95,7 @@ def _as_call(line: str, tools: Sequence[Tool]) -> str:
         given = [rest] if whole and rest else shlex.split(rest)
     except ValueError:
         return line
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, object] = {}
     for n, word in enumerate(given):
         key, _, value = word.partition("=")
         if key not in properties:

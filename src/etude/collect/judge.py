@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -147,7 +147,7 @@ def _scores(answer: Reply | EtudeError, count: int) -> list[float] | None:
     """Nothing is clamped or padded. A reply that was cut off has scores that the judge did not choose."""
     if isinstance(answer, EtudeError) or answer.stop != "end":
         return None
-    verdict: Any = json_in(answer.text)
+    verdict: object = json_in(answer.text)
     scores = verdict.get("scores") if isinstance(verdict, dict) else None
     fits = isinstance(scores, list) and len(scores) == count
     return scores if fits and all(type(s) in (int, float) and 0 <= s <= 1 for s in scores or ()) else None

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from etude.agents.settings import AgentSettings
 from etude.core.env import Observation, Step
@@ -60,7 +59,7 @@ class _Replay:
     async def restart(self) -> None:
         raise RunError("an edited transcript has one attempt")
 
-    async def __call__(self, messages: Sequence[Message], **options: Any) -> Reply:
+    async def __call__(self, messages: Sequence[Message], **options: object) -> Reply:
         old = self._steps[self._at][1]
         reply = Reply(old.reply.text, tool_calls=old.reply.tool_calls, thought=old.reply.thought)
         self.turns.append(

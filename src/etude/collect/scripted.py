@@ -39,7 +39,7 @@ def uniform(request: Request) -> str:
     return rng.choice(request.choices or [""])
 
 
-def _value(schema: Any, rng: random.Random, depth: int = 0) -> Any:
+def _value(schema: object, rng: random.Random, depth: int = 0) -> Any:
     if not isinstance(schema, dict) or depth > _MAX_DEPTH:
         return None
     if "enum" in schema or "const" in schema:

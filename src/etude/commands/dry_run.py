@@ -18,7 +18,7 @@ from etude.utils.text import printable, printable_lines
 GIB = 2**30
 
 
-def run_dry(recipe_name: str | Path | None, resume: Path | None, overrides: RawSettings) -> dict[str, Any]:
+def run_dry(recipe_name: str | Path | None, resume: Path | None, overrides: RawSettings) -> dict[str, object]:
     """It reads the model's configuration and tokenizer, and starts episodes but takes no action in them."""
     progress = Progress()
     plan = plan_training(recipe_name, resume, overrides, progress.warn, say=progress.say)
@@ -73,7 +73,7 @@ def describe_dry_run(found: dict[str, Any]) -> str:
     return "\n".join([tomli_w.dumps(found["recipe"]), *(f"# {line}".rstrip() for line in lines)]).strip()
 
 
-def _estimate(plan: Plan) -> dict[str, Any]:
+def _estimate(plan: Plan) -> dict[str, object]:
     from etude.distributed.sharing import has_replica, with_host_cache
     from etude.engine.device.memory_estimate import MemoryEstimate
 

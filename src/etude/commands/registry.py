@@ -67,7 +67,7 @@ class Entry:
         lists = {"Needs": self.needs, "Made for": self.made_for}
         return " ".join(f"{title}: {', '.join(names)}." for title, names in lists.items() if names)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         fields = {key: value for key, value in asdict(self).items() if value is not None}
         return {"name": self.name, "summary": self.summary, **fields}
 
@@ -149,14 +149,14 @@ def _section(name: str) -> Entry:
     return Entry(name, f"{Recipe.model_fields[name].description}.", settings)
 
 
-def _setting(key: str, info: FieldInfo, default: Any = None, description: str | None = None) -> Setting:
+def _setting(key: str, info: FieldInfo, default: object = None, description: str | None = None) -> Setting:
     if default is None and not info.is_required():
         default = info.get_default(call_default_factory=True, validated_data={})
     required = info.is_required() and default is None
     return Setting(key, required, default, _choices(info.annotation), description or info.description or "")
 
 
-def _choices(annotation: Any) -> list[Any]:
+def _choices(annotation: object) -> list[Any]:
     """The values of a type that allows no others, but for None."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))

@@ -2,7 +2,6 @@
 
 import inspect
 from pathlib import Path
-from typing import Any
 
 from etude.agents.settings import AgentSettings
 from etude.config import raw
@@ -12,6 +11,20 @@ from etude.config.sections import DEFAULT_NAMES, NO_ENV, agent_function, method_
 from etude.core.settings import Settings
 from etude.envs.settings import EnvSettings
 from etude.utils.errors import UsageError
+
+# A run writes all of these into its recipe, with every field of each.
+_ALWAYS_RECORDED = {
+    "steps",
+    "seed",
+    "sinks",
+    "model",
+    "env",
+    "agent",
+    "method",
+    "eval",
+    "checkpoint",
+    "hardware",
+}
 
 
 def with_implied(values: RawSettings) -> RawSettings:
@@ -29,7 +42,7 @@ def with_implied(values: RawSettings) -> RawSettings:
     return values
 
 
-def same_component(a: Any, b: Any) -> bool:
+def same_component(a: object, b: object) -> bool:
     """Equal names, wherever the files now lie."""
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(map(same_component, a, b))
@@ -66,35 +79,36 @@ def without_model(base: RawSettings, overrides: RawSettings) -> RawSettings:
 
 def _kept(base: RawSettings, overrides: RawSettings) -> RawSettings:
     """When another component is picked, keep only the settings of the old one that mean something to it."""
-    base = without_model(base, overrides)
+    base, recorded = without_model(base, overrides), base.keys() >= _ALWAYS_RECORDED
     for section in ("env", "agent", "method"):
         old = raw.get(base, section, "name") or DEFAULT_NAMES.get(section)
         new = raw.get(overrides, section, "name")
         if isinstance(base.get(section), dict) and old and new and not same_component(old, new):
-            kept = _keys_to_keep(section, base[section], old, new)
+            kept = _keys_to_keep(section, base[section], old, new, recorded)
             base[section] = {key: value for key, value in base[section].items() if key in kept}
     return base
 
 
-def _keys_to_keep(section: str, table: RawSettings, old: str, new: str) -> set[str]:
+def _keys_to_keep(section: str, table: RawSettings, old: str, new: str, recorded: bool) -> set[str]:
     if section == "agent":
         parameters = inspect.signature(agent_function(new)).parameters
         return {*AgentSettings.model_fields, *parameters} - {"speakers"}
     if section == "env":
         # A run on data records the usual limits, which must not replace an environment's own.
-        keys = _changed(EnvSettings, table) if old == NO_ENV else table.keys()
+        keys = _changed(EnvSettings, table) if recorded and old == NO_ENV else table.keys()
         return (keys & EnvSettings.model_fields.keys()) - {"replayable", "extra_files"}
     refuse_renamed(method_class(old), table)
-    return _changed(method_class(old), table) & method_class(new).model_fields.keys()
+    given = _changed(method_class(old), table) if recorded else set(table)
+    return given & method_class(new).model_fields.keys()
 
 
 def _changed(settings: type[Settings], table: RawSettings) -> set[str]:
-    """A resolved recipe lists every field, so being in the table does not show that the user chose it."""
+    """A run's recipe lists every field, so being in the table does not show that the user chose it."""
     fields = settings.model_fields
     return {key for key, value in table.items() if key not in fields or fields[key].default != value}
 
 
-def _without(settings: RawSettings, dotted: str, value: Any) -> RawSettings:
+def _without(settings: RawSettings, dotted: str, value: object) -> RawSettings:
     """Less that setting, if it has that value. A component takes its own settings with it."""
     section, key = dotted.split(".")
     if raw.get(settings, section, key) != value:

@@ -41,7 +41,7 @@ def from_arguments(arguments: Sequence[str]) -> RawSettings:
     return _nest(pairs)
 
 
-def from_call(given: Mapping[str, Any]) -> RawSettings:
+def from_call(given: Mapping[str, object]) -> RawSettings:
     """Keys may be dotted or nested. Classes and functions stand for their names, and None for no setting."""
     settings = _nest([(k, os.fspath(v) if isinstance(v, os.PathLike) else v) for k, v in flatten(given)])
     taken: dict[str, Any] = {}
@@ -151,7 +151,7 @@ def holds_tasks(key: str) -> bool:
 def map_texts(settings: RawSettings, change: Callable[[str, str], Any]) -> RawSettings:
     """A copy with each text put through `change`, which is given its dotted key. Tasks are not entered."""
 
-    def visit(key: str, value: Any) -> Any:
+    def visit(key: str, value: object) -> Any:
         if isinstance(value, Mapping):
             return {name: visit(f"{key}.{name}", item) for name, item in value.items()}
         if isinstance(value, list | tuple) and not holds_tasks(key):
@@ -169,7 +169,7 @@ def get(settings: RawSettings, section: str, key: str) -> Any:
     return settings[section].get(key) if isinstance(settings.get(section), dict) else None
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         # Below the sections a table is a value, and its keys may hold dots of their own.
         if isinstance(value, Mapping) and not prefix:

@@ -169,7 +169,7 @@ def _plain(settings: Settings, key: str) -> Any:
         return value
 
 
-def _fits_toml(value: Any) -> bool:
+def _fits_toml(value: object) -> bool:
     try:
         tomli_w.dumps({"value": value})
     except (TypeError, AttributeError):

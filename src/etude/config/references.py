@@ -43,7 +43,7 @@ class Reference:
 
 
 def references_in(
-    settings: dict[str, Any], beside: Mapping[str, Any] | None = None, load_own: bool = True
+    settings: dict[str, Any], beside: Mapping[str, object] | None = None, load_own: bool = True
 ) -> Iterator[Reference]:
     """A component's name comes first, and is loaded only after the caller has had the chance to replace it.
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from etude.backends.endpoint import is_endpoint
 from etude.collect.judge import USUAL_SUCCESS_AT
@@ -61,7 +60,7 @@ def resolve(base: RawSettings, overrides: RawSettings) -> Recipe:
     return recipe
 
 
-def _parsed(section: str, given: Any) -> Settings:
+def _parsed(section: str, given: object) -> Settings:
     if not isinstance(given, dict):
         raise UsageError(f"{section!r} is a table of settings: write {section}.KEY=VALUE.")
     if section in DEFAULT_NAMES:

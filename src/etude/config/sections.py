@@ -53,7 +53,7 @@ SECTIONS: dict[str, type[Settings]] = {
 }
 
 
-def method_class(name: Any) -> type[Method]:
+def method_class(name: object) -> type[Method]:
     spelt = str(name).lower().replace("-", "_")
     if spelt in _BUILT_IN:
         return _BUILT_IN[spelt]
@@ -103,7 +103,7 @@ def parse_model(values: dict[str, Any]) -> ModelSettings:
     return model
 
 
-def env_class(name: Any) -> Callable[..., Any]:
+def env_class(name: object) -> Callable[..., Any]:
     if name in (NO_ENV, OUTSIDE):
         return Env if name == NO_ENV else Outside
     target = load(_spelt_env(name), "env", ENVS)
@@ -120,11 +120,11 @@ def parse_env(values: dict[str, Any]) -> EnvSettings:
     )
 
 
-def _spelt_env(name: Any) -> str:
+def _spelt_env(name: object) -> str:
     return spelt if (spelt := str(name).replace("-", "_")) in ENVS else str(name)
 
 
-def agent_function(name: Any) -> Callable[..., Any]:
+def agent_function(name: object) -> Callable[..., Any]:
     target = load(str(name), "agent", AGENTS)
     is_async = inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__)
     if not is_async or len(inspect.signature(target).parameters) < 2:

@@ -33,7 +33,7 @@ class ToolCall:
         return cls(value["name"], arguments) if fits else None
 
 
-def dump(value: Any) -> str:
+def dump(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
@@ -66,12 +66,12 @@ def read_json_at(text: str, start: int) -> tuple[Any, int]:
     return value if is_clean else storable(value), end
 
 
-def storable(value: Any) -> Any:
+def storable(value: object) -> Any:
     """As JSON holds it, less any half of a surrogate pair, which an escape can spell."""
     return json.loads(clean_text(dump(value), "JSON"))
 
 
-def too_deep(value: Any) -> bool:
+def too_deep(value: object) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         inner = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))

@@ -23,14 +23,14 @@ class Component(Settings):
 
     @classmethod
     def around(
-        cls, target: Callable[..., Any], values: Mapping[str, Any], section: str, skip: int = 0
+        cls, target: Callable[..., object], values: Mapping[str, object], section: str, skip: int = 0
     ) -> Self:
         """Validate `values` against the signature of `target`, whose first `skip` parameters Etude fills."""
         model = cls.extended_by(target, section, skip)
         return model.parse({**model.own_defaults, **values}, section)
 
     @classmethod
-    def extended_by(cls, target: Callable[..., Any], section: str, skip: int = 0) -> type[Self]:
+    def extended_by(cls, target: Callable[..., object], section: str, skip: int = 0) -> type[Self]:
         """A built-in `target` may have `_defaults` for common settings that are not among its parameters."""
         named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
         parameters = [
@@ -60,7 +60,7 @@ class Component(Settings):
         return {name: getattr(self, name) for name in self._parameters}
 
 
-def _annotation(target: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+def _annotation(target: Callable[..., object], parameter: inspect.Parameter) -> Any:
     """The declared type if pydantic can check it. Failing that, a text default means text."""
     function = inspect.getattr_static(target, "__init__") if isinstance(target, type) else target
     try:

@@ -66,7 +66,7 @@ def clean_tools(tools: Sequence[Tool] | None) -> tuple[Tool, ...] | None:
     return tuple(cleaned) or None
 
 
-def _parameters(given: Any, tool: str) -> Schema:
+def _parameters(given: object, tool: str) -> Schema:
     """Parquet gives each tool the arguments of all, with no value, so those are taken out."""
     schema = _checked(given, f"the parameters of {tool}", properties=Mapping, required=_LIST)
     properties = {

@@ -19,7 +19,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _PLACE_BITS = 12
 
 
-def clean_images(images: Iterable[Any] | None) -> tuple[str, ...]:
+def clean_images(images: Iterable[object] | None) -> tuple[str, ...]:
     """Each may be a data URL, a file's bytes or `Path`, a Pillow image or an array of pixels."""
     if isinstance(images, str | bytes) or hasattr(images, "shape") or not isinstance(images, Iterable | None):
         raise TypeError("images must be a list, even of one")
@@ -44,7 +44,7 @@ def plain_message(message: dict[str, Any]) -> dict[str, Any]:
     return message if images is None else with_images(message, clean_images(images))
 
 
-def with_images(message: Mapping[str, Any], images: Iterable[str]) -> dict[str, Any]:
+def with_images(message: Mapping[str, object], images: Iterable[str]) -> dict[str, Any]:
     rest = {key: value for key, value in message.items() if key != "images"}
     return rest | ({"images": listed} if (listed := list(images)) else {})
 
@@ -108,7 +108,7 @@ def _checked(url: str) -> str:
         raise ValueError("an image's data URL is not in base 64") from None
 
 
-def _bytes_of(image: Any) -> bytes:
+def _bytes_of(image: object) -> bytes:
     from PIL import Image
 
     if isinstance(image, bytes):

@@ -15,7 +15,7 @@ class Typed(str):
     """A value as typed on the command line. The field that receives it decides whether it is text."""
 
 
-def literal(value: Any) -> Any:
+def literal(value: object) -> Any:
     if isinstance(value, Mapping):
         return {key: literal(item) for key, item in value.items()}
     if not isinstance(value, Typed):
@@ -28,7 +28,7 @@ def literal(value: Any) -> Any:
     return parsed if isinstance(parsed, bool | int | float | str | list | dict) else str(value)
 
 
-def _is_text(annotation: Any) -> bool:
+def _is_text(annotation: object) -> bool:
     """Whether a field of this type takes nothing but text, or None."""
     if get_origin(annotation) is Annotated:
         return _is_text(get_args(annotation)[0])
@@ -37,7 +37,7 @@ def _is_text(annotation: Any) -> bool:
     return annotation in (str, NoneType)
 
 
-def _is_unicode(value: Any) -> bool:
+def _is_unicode(value: object) -> bool:
     """Bytes of a command line that are not UTF-8 arrive as halves of surrogate pairs."""
     if isinstance(value, Mapping | list | tuple):
         return all(map(_is_unicode, value.items() if isinstance(value, Mapping) else value))
@@ -48,7 +48,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
     @classmethod
-    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+    def __pydantic_init_subclass__(cls, **options: object) -> None:
         """A field that only changes an inherited default keeps its description."""
         super().__pydantic_init_subclass__(**options)
         for base in (base for base in cls.__mro__[1:] if issubclass(base, BaseModel)):
@@ -57,7 +57,7 @@ class Settings(BaseModel):
                 field.description = field.description or base.model_fields[name].description
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any], section: str = "") -> Self:
+    def parse(cls, values: Mapping[str, object], section: str = "") -> Self:
         """Validate `values`, or raise a `UsageError` that names each bad key as the user writes it."""
         prefix = f"{section}." if section else ""
         text = {name for name, field in cls.model_fields.items() if _is_text(field.annotation)}

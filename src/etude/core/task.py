@@ -18,7 +18,7 @@ class Fields(dict[str, Any]):
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) or self._spelling(name) is not None
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
     def _spelling(self, name: object) -> str | None:

@@ -146,7 +146,7 @@ class _BlockSequence(Sequence[T]):
         return np.frombuffer(b"".join(self._blocks), self._TYPECODE).astype(dtype or self._DTYPE)
 
     @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+    def __get_pydantic_core_schema__(cls, source: object, handler: Any) -> core_schema.CoreSchema:
         plain = core_schema.plain_serializer_function_ser_schema(tuple)
         items = handler.generate_schema(cls._TUPLE)
         return core_schema.no_info_after_validator_function(cls, items, serialization=plain)
@@ -186,7 +186,7 @@ class Logprobs(_BlockSequence[float]):
 Ids = tuple[int, ...] | TokenIds
 
 
-def _from_blocks(kind: type[_BlockSequence[Any]], blocks: tuple[Any, ...], length: int) -> Any:
+def _from_blocks(kind: type[_BlockSequence[Any]], blocks: tuple[object, ...], length: int) -> Any:
     sequence = object.__new__(kind)
     sequence._blocks, sequence._length, sequence._hash = blocks, length, None
     return sequence

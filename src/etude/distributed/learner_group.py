@@ -86,12 +86,12 @@ def follow(ranks: Ranks) -> Any:
         return order.outcome
 
 
-def dismiss(ranks: Ranks, outcome: Any) -> None:
+def dismiss(ranks: Ranks, outcome: object) -> None:
     with suppress(RunError):
         ranks.scatter([Shutdown(outcome)] * ranks.size)
 
 
-def _carry_out(rank: LearnerRank, work: Callable[[LearnerRank, Any], T], share: Any) -> tuple[T, int]:
+def _carry_out(rank: LearnerRank, work: Callable[[LearnerRank, Any], T], share: object) -> tuple[T, int]:
     return work(rank, share), rank.engine.runner.computed
 
 

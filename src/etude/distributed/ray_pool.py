@@ -139,7 +139,7 @@ class RayPool:
     def _heartbeat(self, number: int) -> Any:
         return self._actors[number].heartbeat.options(max_task_retries=-1).remote()
 
-    def _result(self, number: int, answer: Any) -> Any:
+    def _result(self, number: int, answer: object) -> Any:
         """None if it has not come yet."""
         if not self._ray.wait([answer], timeout=0)[0]:
             return None

@@ -117,7 +117,7 @@ def _below(root: Path, path: Path) -> Path:
     return root.joinpath(*path.parts[1:])
 
 
-def _moved(sections: dict[str, Any], named: set[str], root: Path) -> dict[str, Any]:
+def _moved(sections: dict[str, Any], named: set[str], root: Path) -> dict[str, object]:
     def quoted(path: object) -> str:
         return json.dumps(str(path))[1:-1]
 

@@ -163,7 +163,7 @@ class HardwareSettings(Settings):
 
     @field_validator("servers", mode="before")
     @classmethod
-    def _listed(cls, servers: Any) -> Any:
+    def _listed(cls, servers: object) -> Any:
         return list(filter(None, map(str.strip, servers.split(",")))) if isinstance(servers, str) else servers
 
     @field_validator("servers")

@@ -68,7 +68,7 @@ class EnvSettings(Component):
 
     @field_validator("extra_files", mode="before")
     @classmethod
-    def _listed(cls, files: Any) -> Any:
+    def _listed(cls, files: object) -> Any:
         return [files] if isinstance(files, str) else files
 
     @property

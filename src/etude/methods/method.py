@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -38,9 +38,9 @@ class Method(Settings):
     #: Its `collect` only draws tasks and plays them, and so may run ahead under `hardware.staleness`.
     supports_async: ClassVar[bool] = False
     #: Defaults for settings of other sections, by dotted key.
-    config_defaults: ClassVar[Mapping[str, Any]] = {}
+    config_defaults: ClassVar[Mapping[str, object]] = {}
     #: Settings of other sections that must have these values.
-    required_config: ClassVar[Mapping[str, Any]] = {}
+    required_config: ClassVar[Mapping[str, object]] = {}
     requirements: ClassVar[tuple[Need, ...]] = ()
     teacher_skips_agent: ClassVar[bool] = False
 
@@ -120,7 +120,7 @@ class Method(Settings):
                 raise UsageError(f"The role {role.name!r} reads {role.head.on!r}, which is not declared.")
 
     @classmethod
-    def implied_config(cls) -> dict[str, Any]:
+    def implied_config(cls) -> dict[str, object]:
         return {**cls.config_defaults, **cls.required_config}
 
     @classmethod
@@ -129,7 +129,7 @@ class Method(Settings):
         return [key for key, field in cls.model_fields.items() if field.is_required() and key != "name"]
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any], section: str = "") -> Self:
+    def parse(cls, values: Mapping[str, object], section: str = "") -> Self:
         if values.keys() <= cls.model_fields.keys():
             for kind, word in ((Holds.MODEL, "model"), (Holds.FILE, "file")):
                 for key in fields_holding(cls, kind):

@@ -1,6 +1,6 @@
 """What the recipe of `etude.train_with` holds in a method's place."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field, TypeAdapter, field_serializer
 
@@ -18,7 +18,7 @@ class OwnLoop(Method):
     declared_roles: tuple[Role, ...] = Field(description="What `train_with` was given as `roles`")
 
     @field_serializer("declared_roles")
-    def _as_tables(self, roles: tuple[Role, ...]) -> list[dict[str, Any]]:
+    def _as_tables(self, roles: tuple[Role, ...]) -> list[dict[str, object]]:
         return TypeAdapter(list[Role]).dump_python(list(roles), mode="json", exclude_defaults=True)
 
     def roles(self) -> list[Role]:

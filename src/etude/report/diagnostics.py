@@ -142,7 +142,7 @@ def _of_faults(step: Step) -> Iterator[tuple[str, str]]:
         yield "gap", f"Sampler and learner differ by {step['gap']:.2f} nats. Try hardware.precision=fp32."
 
 
-def findings_of(steps: Sequence[Step], recipe: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+def findings_of(steps: Sequence[Step], recipe: Mapping[str, object] | None = None) -> list[dict[str, Any]]:
     """Each kind once, with its latest message and the steps at which it held."""
     diagnostics, found = Diagnostics(recipe), dict[str, dict[str, Any]]()
     for step in steps:

@@ -77,7 +77,7 @@ class Trackers:
             with suppress(Exception):
                 tracker.close()
 
-    def _log(self, step: int, record: Mapping[str, Any], prefix: str) -> None:
+    def _log(self, step: int, record: Mapping[str, object], prefix: str) -> None:
         for name, tracker in list(self._open.items()):
             try:
                 tracker.log(step, dict(_numbers(record, prefix)))
@@ -86,7 +86,7 @@ class Trackers:
                 self._warn(f"No longer logging to {name}: {describe(error)}")
 
 
-def _numbers(record: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+def _numbers(record: Mapping[str, object], prefix: str) -> Iterator[tuple[str, float]]:
     for key, value in record.items():
         if isinstance(value, Mapping):
             yield from _numbers(value, f"{prefix}/{key}")

@@ -107,7 +107,7 @@ def error_event(refusal: Refusal) -> str:
     return _event("error", error=error(refusal)["error"])
 
 
-def models(name: str) -> dict[str, Any]:
+def models(name: str) -> dict[str, object]:
     model = {"type": "model", "id": name, "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
     return {"data": [model], "has_more": False, "first_id": name, "last_id": name}
 
@@ -129,19 +129,19 @@ def _text_start(reply: Reply) -> Iterator[str]:
     yield _event("content_block_start", index=1 if reply.thought else 0, content_block=block)
 
 
-def _uses(answer: Answer) -> list[dict[str, Any]]:
+def _uses(answer: Answer) -> list[dict[str, object]]:
     return [
         {"type": "tool_use", "id": name, "name": call.name, "input": call.arguments}
         for name, call in zip(answer.ids, answer.reply.tool_calls, strict=True)
     ]
 
 
-def _ending(answer: Answer) -> dict[str, Any]:
+def _ending(answer: Answer) -> dict[str, object]:
     reason = "tool_use" if answer.ids else _REASONS[answer.reply.stop]
     return {"stop_reason": reason, "stop_sequence": answer.reply.stop_string}
 
 
-def _usage(answers: Sequence[Answer]) -> dict[str, Any]:
+def _usage(answers: Sequence[Answer]) -> dict[str, object]:
     return {"usage": dict(zip(("input_tokens", "output_tokens"), usage(answers), strict=True))}
 
 

@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from etude.core.constraint import Constraint
 from etude.core.images import clean_images, with_images
@@ -63,7 +62,7 @@ def usage(answers: Sequence[Answer]) -> tuple[int, int]:
     return len(tokens[0].prompt_ids) if tokens else 0, sum(len(each.reply_ids) for each in tokens)
 
 
-def conversation(given: Any) -> tuple[Message, ...]:
+def conversation(given: object) -> tuple[Message, ...]:
     unread: list[str] = []
     images: dict[str, str] = {}
     try:
@@ -79,12 +78,12 @@ def conversation(given: Any) -> tuple[Message, ...]:
     return tuple(_put_back(message, images) for message in messages)
 
 
-def _set_aside(blocks: Any, images: dict[str, str]) -> Any:
+def _set_aside(blocks: object, images: dict[str, str]) -> object:
     """A transcript holds no images, so each goes through it as a line of text that nobody could guess."""
     if not isinstance(blocks, list):
         return blocks
 
-    def without(block: Any) -> Any:
+    def without(block: object) -> object:
         if not isinstance(block, dict):
             return block
         if block.get("type") not in ("image_url", "image"):

@@ -102,7 +102,7 @@ def error_event(refusal: Refusal) -> str:
     return _event(error(refusal))
 
 
-def models(name: str) -> dict[str, Any]:
+def models(name: str) -> dict[str, object]:
     return {"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": "etude"}]}
 
 
@@ -117,7 +117,7 @@ def _schema(body: Body) -> Schema | None:
     raise Refusal("'response_format' must be text, json_object or a json_schema.", param="response_format")
 
 
-def _calls(answer: Answer) -> list[dict[str, Any]]:
+def _calls(answer: Answer) -> list[dict[str, object]]:
     return [
         {"id": name, "type": "function", "function": {"name": call.name, "arguments": dump(call.arguments)}}
         for name, call in zip(answer.ids, answer.reply.tool_calls, strict=True)
@@ -133,7 +133,7 @@ def _usage(answers: Sequence[Answer]) -> dict[str, int]:
     return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
 
 
-def _head(name: str, call: Call, kind: str) -> dict[str, Any]:
+def _head(name: str, call: Call, kind: str) -> dict[str, object]:
     return {"id": name, "object": kind, "created": int(time.time()), "model": call.model}
 
 

@@ -1,7 +1,6 @@
 """Settings of the agent that follow from the data, the tasks and the model, unless the recipe has them."""
 
 from pathlib import Path
-from typing import Any
 
 from etude.agents.settings import AGENTS
 from etude.config import raw
@@ -42,8 +41,8 @@ def _with_form(recipe: Recipe, summary: Summary | None) -> Recipe:
     return recipe.model_copy(update={"agent": agent.model_copy(update=update)})
 
 
-def _of_the_data(recipe: Recipe, summary: Summary) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _of_the_data(recipe: Recipe, summary: Summary) -> dict[str, object]:
+    found: dict[str, object] = {}
     systems = [system for system in summary.systems if system]
     if len(systems) == 1 and recipe.data.form == "auto":
         found["system"] = systems[0]
@@ -66,7 +65,7 @@ def _with_chat_format(recipe: Recipe, trained: RawSettings) -> Recipe:
     return recipe.model_copy(update={"model": model})
 
 
-def _of_the_model(recipe: Recipe, trained: RawSettings) -> dict[str, Any]:
+def _of_the_model(recipe: Recipe, trained: RawSettings) -> dict[str, object]:
     """A system prompt belongs to its environment, so another environment does not get it."""
     agent = trained.get("agent", {})
     found = {"tool_choice": agent.get("tool_choice"), "hide_tools": tuple(agent.get("hide_tools", ()))}

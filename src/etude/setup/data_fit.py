@@ -135,7 +135,7 @@ def _runs(shape: Sequence[tuple[Any, ...]], has_tools: bool) -> Iterator[Hashabl
         yield (has_tools, n % 2, *roles[n : n + 3])
 
 
-def _keywords(schema: Any) -> Iterator[Hashable]:
+def _keywords(schema: object) -> Iterator[Hashable]:
     if isinstance(schema, dict):
         yield str(schema.get("type")), frozenset(schema)
         inner = schema.get("properties")

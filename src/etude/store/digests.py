@@ -24,7 +24,7 @@ _CLASS, _FUNCTIONS = "<class>", "<functions>"
 _SECTIONS = ("env.", "agent.", "method.", "stages.")
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """Of a file, or of anything that JSON can hold."""
     if not isinstance(value, Path):
         return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -246,7 +246,7 @@ class RunFolder:
         changes = raw.merge({}, changes)
         _write_recipe(self.path, raw.merge(without_model(self.recipe(), changes), changes))
 
-    def note(self, **info: Any) -> None:
+    def note(self, **info: object) -> None:
         self.info.update(info)
         files.write_text(self.path / "run.json", json.dumps(self.info, indent=2))
 

@@ -104,7 +104,7 @@ class Trainer:
         ctx.begin_learning()
         self.method.learn(ctx, list(ctx.collected))
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> dict[str, object]:
         """End the step and return its metrics."""
         ctx = self.context
         ctx.begin_learning()

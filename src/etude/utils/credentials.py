@@ -55,7 +55,7 @@ def masked_result(text: str) -> str:
     return masked(text) if text[:5].lower() == "error" else _without(_variables(), text)
 
 
-def masked_settings(value: Any, name: str = "") -> Any:
+def masked_settings(value: object, name: str = "") -> Any:
     """A copy of a recipe, a section or the setting `name`, as it may be shared."""
     if isinstance(value, Mapping):
         return {key: masked_settings(item, str(key)) for key, item in value.items()}
@@ -68,12 +68,12 @@ def masked_settings(value: Any, name: str = "") -> Any:
     return " ".join(shown for _, shown in _words(value)) if _is_command(name, value) else masked(value)
 
 
-def note_settings(settings: Mapping[str, Any]) -> None:
+def note_settings(settings: Mapping[str, object]) -> None:
     """From now on `masked` knows their credentials, which a program may repeat in any words as it fails."""
     _noted.update(filter(_is_unguessable, _hidden(settings, "")))
 
 
-def _hidden(value: Any, name: str) -> Iterator[str]:
+def _hidden(value: object, name: str) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _hidden(item, str(key))

@@ -35,7 +35,7 @@ _unnamed: dict[str, Any] = {}
 _held: list[set[Path]] = []
 
 
-def reference_to(target: Any, taken: dict[str, Any]) -> str:
+def reference_to(target: object, taken: dict[str, Any]) -> str:
     """A reference that loads `target`. For what cannot be imported, it holds in this process only.
 
     `taken` gathers those of one recipe, in which two lambdas or closures may have one name.
@@ -53,7 +53,7 @@ def reference_to(target: Any, taken: dict[str, Any]) -> str:
     return reference
 
 
-def remember(targets: Mapping[str, Any]) -> None:
+def remember(targets: Mapping[str, object]) -> None:
     """Make references from another process hold in this one."""
     _unnamed.update(targets)
 

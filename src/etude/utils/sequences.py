@@ -1,10 +1,9 @@
 """The one operation behind every kind of prefix sharing."""
 
 from collections.abc import Sequence
-from typing import Any
 
 
-def common_prefix(a: Sequence[Any], b: Sequence[Any]) -> int:
+def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     """How many leading items two sequences of one type share. Bisects, so that C does the comparing.
 
     A type that knows a faster way has a method of this name.

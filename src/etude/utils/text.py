@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 # Control codes, line separators, overrides of direction, and what UTF-8 or XML cannot hold.
 _STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -44,11 +43,11 @@ def any_of(texts: Iterable[str]) -> str:
     return "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", text) for text in texts)
 
 
-def unfilled(template: str, fields: Mapping[str, Any]) -> list[str]:
+def unfilled(template: str, fields: Mapping[str, object]) -> list[str]:
     """The names in braces that are not fields."""
     return [name for name in re.findall(r"\{(\w+)\}", template) if name not in fields]
 
 
-def fill(template: str, fields: Mapping[str, Any]) -> str:
+def fill(template: str, fields: Mapping[str, object]) -> str:
     """Put each field in place of its `{name}`. Other braces stay, and values are not read for names."""
     return re.sub(r"\{([^{}]+)\}", lambda m: str(fields[m[1]]) if m[1] in fields else m[0], template)

@@ -71,7 +71,7 @@ class Library:
         key = table["group" if split == "train" else "task_id"]
         return self._shown(table, pc.indices_nonzero(pc.equal(key, key[row])).to_pylist(), split, step)
 
-    def whole_step(self, split: Split, step: int, most: int) -> list[dict[str, Any]]:
+    def whole_step(self, split: Split, step: int, most: int) -> list[dict[str, object]]:
         """Its first episodes, and the rest of their groups."""
         table = self._read(split, step)
         rows = pc.indices_nonzero(pc.is_in(table["group"], table["group"][:most])).to_pylist()
@@ -93,7 +93,7 @@ class Library:
         except (OSError, pa.ArrowException) as error:
             raise RunError(f"The episodes of step {step} cannot be read: {error}") from None
 
-    def _matches(self, step: int, query: Query) -> Iterator[dict[str, Any]]:
+    def _matches(self, step: int, query: Query) -> Iterator[dict[str, object]]:
         texts = ["turns.list.element.messages", "start.text", "steps.list.element.observation.text", "error"]
         columns = [*_LISTED, "turns.list.element.reply"]
         table = self._read(query.split, step, columns + texts if query.text else columns)

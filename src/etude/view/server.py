@@ -64,7 +64,7 @@ class Viewer(AbstractContextManager["Viewer"]):
     def shutdown(self) -> None:
         self._server.should_exit = True
 
-    def overviews(self) -> list[dict[str, Any]]:
+    def overviews(self) -> list[dict[str, object]]:
         for run in self._runs.values():
             if self._overviews.get(run, {}).get("stamp") != stamp(run):
                 self._overviews[run] = overview(run)

@@ -220,7 +220,7 @@ class Server:
             raise RunError(f"{self.url} gave {len(ids)} tokens with the log-probabilities {logprobs!r:.200}")
         return [(token, min(float(logprob), 0.0)) for token, logprob in zip(ids, logprobs, strict=True)]
 
-    def _ask(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+    def _ask(self, path: str, body: Mapping[str, object] | None = None) -> Any:
         """With a body, a POST. Returns JSON, or text where the answer is not JSON."""
         try:
             method, sent = ("GET", None) if body is None else ("POST", json.dumps(body))

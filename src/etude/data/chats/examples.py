@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, overload
+from typing import overload
 
 from etude.core.constraint import constraint_of
 from etude.core.episode import Episode, Turn, as_demonstration
@@ -165,7 +165,7 @@ def record_of(place: str, episode: Episode, reasoning: Reasoning) -> Record:
     return Record(place, episode, rewarded=bool(episode.steps))
 
 
-def _without_thought(message: Mapping[str, Any]) -> Mapping[str, Any]:
+def _without_thought(message: Mapping[str, object]) -> Mapping[str, object]:
     if message["role"] != "assistant":
         return message
     rest = {key: value for key, value in message.items() if key != "reasoning_content"}

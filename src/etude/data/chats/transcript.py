@@ -137,18 +137,18 @@ def _is_in_order(messages: Sequence[RecordedMessage]) -> bool:
     return True
 
 
-def text_in(record: Mapping[str, Any], key: str) -> str:
+def text_in(record: Mapping[str, object], key: str) -> str:
     if not isinstance(value := record.get(key) or "", str):
         raise Unreadable(f"its {key} is not text")
     return value
 
 
-def objects_in(value: Any, what: str) -> list[Mapping[str, Any]]:
+def objects_in(value: object, what: str) -> list[Mapping[str, Any]]:
     """Parquet gives every object all the keys that any has, so those without a value are taken out."""
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise Unreadable(f"its {what} must be a list of objects")
     return [filled(each) for each in value]
 
 
-def filled(given: Mapping[str, Any]) -> Mapping[str, Any]:
+def filled(given: Mapping[str, object]) -> Mapping[str, Any]:
     return {key: item for key, item in given.items() if item is not None} if None in given.values() else given

@@ -31,7 +31,7 @@ MAX_MASK_BYTES = 2**20
 MAX_KEPT = 2**27
 
 
-def row_of(episode: Episode, step: int, images: ImageStore) -> dict[str, Any]:
+def row_of(episode: Episode, step: int, images: ImageStore) -> dict[str, object]:
     return {
         "step": step,
         "task_id": episode.task.id,
@@ -83,7 +83,7 @@ def _episode(row: dict[str, Any], images: ImageStore) -> Episode:
     )
 
 
-def _observation_row(seen: Observation, images: ImageStore) -> dict[str, Any]:
+def _observation_row(seen: Observation, images: ImageStore) -> dict[str, object]:
     nested = {"schema": seen.schema, "tools": seen.tools, "messages": seen.messages or None}
     texts = {key: None if value is None else json.dumps(value) for key, value in nested.items()}
     return {**vars(seen), **texts, "images": images.keys_of(seen.images)}
@@ -94,7 +94,7 @@ def _observation(row: dict[str, Any], images: ImageStore) -> Observation:
     return Observation(**{**row, **nested, "images": images.urls_of(row.get("images") or ())})
 
 
-def _step_row(action: str, step: Step, images: ImageStore) -> dict[str, Any]:
+def _step_row(action: str, step: Step, images: ImageStore) -> dict[str, object]:
     row = {**vars(step), "action": action, "observation": _observation_row(step.observation, images)}
     return row if isinstance(step.reward, float) else row | {"reward": None, "reward_parts": step.reward}
 
@@ -110,7 +110,7 @@ def _ids_of(turn: Turn | None) -> Ids:
     return tokens.prompt_ids + tokens.reply_ids if tokens else ()
 
 
-def _turn_row(turn: Turn, parent: Turn | None, images: ImageStore) -> dict[str, Any]:
+def _turn_row(turn: Turn, parent: Turn | None, images: ImageStore) -> dict[str, object]:
     kept = common_prefix(parent.messages if parent else (), turn.messages)
     row = {
         **vars(turn),
@@ -160,7 +160,7 @@ def _notes(pieces: list[str], trained: list[int], advantages: list[float], value
     return Notes(tuple(pieces), tuple(trained), tuple(advantages), value)
 
 
-def _object(text: str, what: str) -> dict[str, Any]:
+def _object(text: str, what: str) -> dict[str, object]:
     if not isinstance(value := json.loads(text), dict) or too_deep(value):
         raise ValueError(f"{what} is not a JSON object")
     return value

@@ -98,7 +98,7 @@ _REQUIRED = {
 }
 
 
-def check_row(row: Any) -> None:
+def check_row(row: object) -> None:
     """JSONL has no types of its own. Fields that older files lack may be absent. Raises ValueError."""
     _check([row], pa.struct(SCHEMA), "")
 

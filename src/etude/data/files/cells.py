@@ -43,7 +43,7 @@ def is_repr(cell: str) -> bool:
     return value is None or repr(value) == cell.strip()
 
 
-def is_given(value: Any) -> bool:
+def is_given(value: object) -> bool:
     """NaN is how pandas writes a missing value."""
     return value not in (None, "", []) and value == value
 

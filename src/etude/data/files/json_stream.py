@@ -162,7 +162,7 @@ def _skip_line(file: TextIO) -> None:
         pass
 
 
-def _checked(place: str, value: Any) -> tuple[str, Any]:
+def _checked(place: str, value: object) -> tuple[str, Any]:
     """Parsed JSON refers to nothing but its members, which the collector lists quicker than Python can."""
     level = [value]
     for _ in range(MAX_NESTING + 1):

@@ -1,7 +1,5 @@
 """A message's content: a text, or blocks of text, reasoning, calls and results."""
 
-from typing import Any
-
 from etude.core.calls import dump
 from etude.data.chats.transcript import RecordedMessage, Unreadable, filled, objects_in, text_in
 from etude.data.formats.calls import calls_in
@@ -20,7 +18,7 @@ _UNTYPED = ("text", "reasoningContent", "json", *_CALLS, *_RESULTS)
 _MEDIA = ("image", "audio", "video", "file", "document", "input_", "search_result", "inline", "resource")
 
 
-def read_content(message: RecordedMessage, content: Any, reading: Reading) -> list[RecordedMessage]:
+def read_content(message: RecordedMessage, content: object, reading: Reading) -> list[RecordedMessage]:
     """Adds it to `message`, but for the tools' results in it, which are returned."""
     if isinstance(content, str):
         _add_text(message, content)
@@ -56,13 +54,13 @@ def read_content(message: RecordedMessage, content: Any, reading: Reading) -> li
     return results
 
 
-def add_thought(message: RecordedMessage, given: Any, between: str = "\n\n") -> None:
+def add_thought(message: RecordedMessage, given: object, between: str = "\n\n") -> None:
     """Some servers give the same reasoning under two keys."""
     if (thought := _thought_in(given)) not in message.reasoning:
         message.reasoning = between.join(filter(None, [message.reasoning, thought]))
 
 
-def _thought_in(given: Any) -> str:
+def _thought_in(given: object) -> str:
     """Its text, or else its summary. Reasoning that is encrypted has neither."""
     if isinstance(given, dict):
         return next(filter(None, (_thought_in(given.get(key)) for key in _THOUGHT_KEYS)), "")
@@ -79,7 +77,7 @@ def _kind_of(block: RawRecord) -> str:
     return str(block.get("type") or key_in(block, _UNTYPED) or next(iter(block), "text"))
 
 
-def _are_blocks(content: Any) -> bool:
+def _are_blocks(content: object) -> bool:
     """A tool may also return any JSON."""
     return isinstance(content, list) and all(
         isinstance(each, dict) and _is_block(filled(each)) for each in content

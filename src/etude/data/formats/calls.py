@@ -18,14 +18,14 @@ _OPENAI_KEYS = frozenset({"id", "type", "function"})
 Calls = tuple[tuple[str | None, ToolCall], ...]
 
 
-def calls_in(given: Any, reading: Reading) -> Calls:
+def calls_in(given: object, reading: Reading) -> Calls:
     """One call or a list of them, each with its id. As JSON text they are never padded."""
     if isinstance(given, str):
         given, reading = decoded(given, "tool call"), replace(reading, padded=False)
     return tuple([_call(each, reading) for each in (given if isinstance(given, list) else [given])])
 
 
-def _call(given: Any, reading: Reading) -> tuple[str | None, ToolCall]:
+def _call(given: object, reading: Reading) -> tuple[str | None, ToolCall]:
     if usual := _usual(given):
         return usual
     if isinstance(given, str):
@@ -87,7 +87,7 @@ def _unpadded(value: Any, schema: Any, root: Mapping[str, Any]) -> Any:
     }
 
 
-def _resolved(schema: Any, root: Mapping[str, Any], wanted: str) -> Mapping[str, Any]:
+def _resolved(schema: object, root: Mapping[str, object], wanted: str) -> Mapping[str, object]:
     """Of a schema and its alternatives, the first that has the `wanted` keyword."""
     if not isinstance(schema, dict):
         return {}

@@ -29,7 +29,7 @@ class Reading:
     keys: list[tuple[str, Any]] = field(default_factory=list)
 
 
-def decoded(value: Any, what: str) -> Any:
+def decoded(value: object, what: str) -> Any:
     """Columns often hold JSON as a string."""
     if not isinstance(value, str):
         return value
@@ -38,7 +38,7 @@ def decoded(value: Any, what: str) -> Any:
     return parsed
 
 
-def literal(text: str) -> Any:
+def literal(text: str) -> object:
     """JSON, or the same as Python prints it. Nothing in it is run."""
     if (value := parse_json(text)) is not None:
         return value
@@ -79,7 +79,7 @@ def reward_in(record: RawRecord) -> float | None:
     return float(reward)
 
 
-def flag(value: Any, what: str) -> bool:
+def flag(value: object, what: str) -> bool:
     """Text such as "false" would count as true, so it is read for what it says."""
     if isinstance(value, bool):
         return value

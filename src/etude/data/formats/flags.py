@@ -13,7 +13,7 @@ _DETAILS = ("train_detail", "training_detail")
 FLAGS = frozenset({*_TRAINS, *_TRAINS_IF_ONE, *_DETAILS, "masked"})
 
 
-def is_trained(key: str, value: Any, reading: Reading) -> bool:
+def is_trained(key: str, value: object, reading: Reading) -> bool:
     """A weight that is neither 0 nor 1 cannot be trained as it says, so it is left over."""
     if key in _DETAILS:
         return all_trained(

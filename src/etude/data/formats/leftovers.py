@@ -78,14 +78,14 @@ def _is_content_column(key: str, from_columns: bool) -> bool:
     return bool(_CONTENT_COLUMNS.fullmatch(key)) or (from_columns and key in _PROMPT_COLUMNS)
 
 
-def _is_content(key: str, value: Any) -> bool:
+def _is_content(key: str, value: object) -> bool:
     if key.startswith("tools."):
         return isinstance(value, dict) and "properties" in value
     is_prose = isinstance(value, str) and len(value.split(maxsplit=_PROSE_WORDS)) >= _PROSE_WORDS
     return is_prose or key in (*FLAGS, "mask") or bool(_CONTENT_WORDS.search(key.lower()))
 
 
-def _repeats(value: Any, messages: Sequence[RecordedMessage]) -> bool:
+def _repeats(value: object, messages: Sequence[RecordedMessage]) -> bool:
     if isinstance(value, list):
         return all(_repeats(each, messages) for each in value)
     if isinstance(value, dict):

@@ -12,7 +12,7 @@ _WRAPPERS = frozenset(
 )
 
 
-def plain_message(given: Any) -> tuple[RawRecord, bool]:
+def plain_message(given: object) -> tuple[RawRecord, bool]:
     """The message under the usual keys, and whether it is only a part of the model's turn."""
     if isinstance(given, str):
         given = decoded(given, "message")
@@ -96,7 +96,7 @@ def _logged(record: RawRecord, asked: str, replied: str) -> RawRecord:
     return _exchange(_body(record[asked]), _body(record[replied]), _without(record, asked, replied)) or record
 
 
-def _without(record: RawRecord, *keys: str) -> dict[str, Any]:
+def _without(record: RawRecord, *keys: str) -> dict[str, object]:
     return {key: value for key, value in record.items() if key not in keys}
 
 
@@ -105,7 +105,7 @@ def _body(given: RawRecord) -> RawRecord:
     return filled(given["body"] if isinstance(given.get("body"), dict) else given)
 
 
-def _are_choices(given: Any) -> bool:
+def _are_choices(given: object) -> bool:
     return isinstance(given, list) and bool(given) and isinstance(given[0], dict) and "message" in given[0]
 
 
@@ -130,7 +130,7 @@ def _exchange(request: RawRecord, response: RawRecord, rest: RawRecord) -> RawRe
     return filled({**record, "messages": [*asked, *replies], "further_choices": others or None})
 
 
-def _role(given: Any) -> str:
+def _role(given: object) -> str:
     first = given[0] if isinstance(given, list) and given and isinstance(given[0], dict | list) else given
     role = str(plain_message(first)[0].get("role")) if first else ""
     return "user" if role == "human" else role

@@ -39,14 +39,14 @@ _RESULT = frozenset({"role", "content", "tool_call_id", "name"})
 _CALLING = frozenset({"role", "content", "tool_calls"})
 
 
-def read_messages(given: Any, unread: list[str]) -> tuple[RecordedMessage, ...]:
+def read_messages(given: object, unread: list[str]) -> tuple[RecordedMessage, ...]:
     """Blocks that have no place in a transcript are named in `unread`."""
     messages = read_conversation(given, reading := Reading())
     unread += [f"{kind} blocks" for kind in reading.blocks]
     return messages
 
 
-def read_conversation(given: Any, reading: Reading) -> tuple[RecordedMessage, ...]:
+def read_conversation(given: object, reading: Reading) -> tuple[RecordedMessage, ...]:
     if not isinstance(given, list):
         raise Unreadable("its messages must be a list of objects")
     messages: list[RecordedMessage] = []
@@ -147,7 +147,7 @@ def _read(message: RawRecord, speaker: str, reading: Reading) -> list[RecordedMe
     return [*results, recorded] if recorded.text or recorded.calls or not results else results
 
 
-def _read_key(message: RecordedMessage, key: str, value: Any, reading: Reading) -> bool:
+def _read_key(message: RecordedMessage, key: str, value: object, reading: Reading) -> bool:
     """False for a key that has no place in `message`."""
     if key in ("tools", "functions"):
         known = reading.tools

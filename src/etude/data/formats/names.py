@@ -7,7 +7,7 @@ from etude.data.chats.transcript import filled
 _PAIR_KEYS = {"chosen", "chosen_messages", "preferred_output", "rejected_response", "rejected_messages"}
 
 
-def format_of(given: Any) -> str:
+def format_of(given: object) -> str:
     record = filled(given) if isinstance(given, dict) else {"messages": given}
     if "turns" in record and "task_id" in record:
         return "episodes"
@@ -41,5 +41,5 @@ def format_of(given: Any) -> str:
     return "anthropic" if is_anthropic else "openai_messages"
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
 from etude.core.episode import Episode
 from etude.data.chats.transcript import (
@@ -44,7 +43,7 @@ Messages = tuple[RecordedMessage, ...]
 
 
 def read_record(
-    given: Any, images: ImageStore | None = None, padded: bool = False
+    given: object, images: ImageStore | None = None, padded: bool = False
 ) -> tuple[list[Transcript], Episode | None]:
     """The record's conversations. An episode that ended in a fault has none. Parquet's are `padded`."""
     if not isinstance(given, dict | list):
@@ -244,7 +243,7 @@ class _Reader:
         reading.tools += tuple(tool for tool in tools_in(listed, Reading()) if tool["name"] not in names)
         return (RecordedMessage("system", text), *messages[1:]) if text else messages[1:]
 
-    def _messages(self, given: Any, role: str) -> Messages:
+    def _messages(self, given: object, role: str) -> Messages:
         if isinstance(given, str):
             return (RecordedMessage(role, given),)
         return read_conversation([given] if isinstance(given, dict) else given, self._reading)

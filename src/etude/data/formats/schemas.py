@@ -44,7 +44,7 @@ _KEYWORDS = frozenset({"$defs", "definitions", "patternProperties", "additionalP
 _ENCODER = json.JSONEncoder(default=str, check_circular=False)
 
 
-def tools_in(given: Any, reading: Reading) -> tuple[Tool, ...]:
+def tools_in(given: object, reading: Reading) -> tuple[Tool, ...]:
     """They may show that the record is padded."""
     if not given:
         return ()
@@ -72,7 +72,7 @@ def _tools(source: str, padded: bool) -> Reading:
     return reading
 
 
-def _functions(given: Any, reading: Reading) -> Iterator[RawRecord]:
+def _functions(given: object, reading: Reading) -> Iterator[RawRecord]:
     listed = given if isinstance(given, list) else [] if given is None else [given]
     for entry in objects_in([decoded(each, "tool") for each in listed], "tools"):
         if key := key_in(entry, ("functionDeclarations", "function_declarations")):
@@ -117,7 +117,7 @@ def _is_by_name(schema: RawRecord) -> bool:
     return bool(schema) and all(isinstance(each, dict) or _kind(each) for each in schema.values())
 
 
-def _from_arguments(arguments: RawRecord) -> dict[str, Any]:
+def _from_arguments(arguments: RawRecord) -> dict[str, object]:
     """An argument is required unless it says otherwise or has a default."""
     properties, required = {}, []
     for name, given in arguments.items():
@@ -129,13 +129,13 @@ def _from_arguments(arguments: RawRecord) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": required}
 
 
-def _normal(schema: Any, padded: bool) -> Any:
+def _normal(schema: object, padded: bool) -> object:
     """With JSON's names for types, and without the keywords that only other schemas in its column have."""
     if isinstance(schema, list):
         return [_normal(each, padded) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    normal: dict[str, Any] = {}
+    normal: dict[str, object] = {}
     for key, value in schema.items():
         if value is None:
             if key in ("default", "const") and (not padded or _may_be_null(schema, key)):
@@ -156,7 +156,7 @@ def _may_be_null(schema: RawRecord, key: str) -> bool:
     return any("null" in str(each.get("type")) for each in (schema, *options) if isinstance(each, dict))
 
 
-def _kind(annotation: Any) -> dict[str, Any]:
+def _kind(annotation: object) -> dict[str, Any]:
     """The schema for a type as Python or JSON names it, such as `List[int], optional`. Empty if unknown."""
     if not isinstance(annotation, str) or len(annotation) > MAX_NESTING:
         return {}

@@ -99,7 +99,7 @@ def _tagged(text: str, reading: Reading) -> tuple[str, Calls]:
     return "\n".join(filter(None, map(str.strip, texts))), tuple(calls)
 
 
-def _json_calls(value: Any, reading: Reading) -> Calls:
+def _json_calls(value: object, reading: Reading) -> Calls:
     if isinstance(value, dict) and value.keys() == {"tool_calls"}:
         value = value["tool_calls"]
     for each in value if isinstance(value, list) else [value]:
@@ -108,7 +108,7 @@ def _json_calls(value: Any, reading: Reading) -> Calls:
     return calls_in(value, reading)
 
 
-def _python_call(text: str) -> dict[str, Any]:
+def _python_call(text: str) -> dict[str, object]:
     """Python's own parser would not do: ToolACE's names have spaces, and its arguments hyphens."""
     name, _, inner = text.strip().partition("(")
     if not _NAME.fullmatch(name) or not inner.endswith(")"):

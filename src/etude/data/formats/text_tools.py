@@ -6,7 +6,6 @@ The list and the sentences on how to write a call are taken out, since a model's
 import re
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
 
 from etude.core.calls import read_json_at
 from etude.data.chats.transcript import Unreadable
@@ -35,7 +34,7 @@ def lists_tools(system: str) -> bool:
 
 
 @lru_cache(maxsize=256)
-def tools_listed(system: str) -> tuple[str, list[Any]]:
+def tools_listed(system: str) -> tuple[str, list[object]]:
     """What remains of the prompt, and the tools. A prompt in other words stays as it is."""
     with suppress(ValueError):
         if glaive := _GLAIVE.search(system):
@@ -54,7 +53,7 @@ def tools_listed(system: str) -> tuple[str, list[Any]]:
     return system, []
 
 
-def _hermes_tools(text: str) -> list[Any]:
+def _hermes_tools(text: str) -> list[object]:
     with suppress(ValueError):
         tools, end = _values(text, 0)
         if end == len(text):
@@ -62,9 +61,9 @@ def _hermes_tools(text: str) -> list[Any]:
     return listed if isinstance(listed := literal(text), list) else [listed]
 
 
-def _values(text: str, start: int) -> tuple[list[Any], int]:
+def _values(text: str, start: int) -> tuple[list[object], int]:
     """The JSON objects that follow each other from `start`, or are listed there, and where they end."""
-    values: list[Any] = []
+    values: list[object] = []
     while text.startswith(("{", "["), start := _skip(text, start)):
         value, start = read_json_at(text, start)
         values += value if isinstance(value, list) else [value]

@@ -36,7 +36,7 @@ def to_trl(transcript: Transcript) -> Written:
     prompt, reply = t.messages, t.chosen
     if not t.chosen and first > turns[0][0]:
         prompt, reply = t.messages[:first], t.messages[first:]
-    record: dict[str, Any] = {"prompt" if reply else "messages": write_messages((), prompt, False)}
+    record: dict[str, object] = {"prompt" if reply else "messages": write_messages((), prompt, False)}
     sides = {"chosen": reply, "rejected": t.rejected} if t.rejected else {"completion": reply}
     record |= {key: write_messages(prompt, side, False) for key, side in sides.items() if side}
     record |= _given({"label": t.label, "reward": t.reward, "tools": _wrapped(t) or None})
@@ -47,7 +47,7 @@ def to_trl(transcript: Transcript) -> Written:
 def to_sharegpt(transcript: Transcript) -> Written:
     """LLaMA-Factory's form, with AgentGym's loss flags."""
     t, everything = transcript, [message for message, _ in transcript.everything()]
-    record: dict[str, Any] = {"conversations": _sharegpt_turns(t.messages if t.rejected else everything)}
+    record: dict[str, object] = {"conversations": _sharegpt_turns(t.messages if t.rejected else everything)}
     if t.rejected:
         for key, side in (("chosen", t.chosen), ("rejected", t.rejected)):
             turns = _sharegpt_turns(side)
@@ -74,11 +74,11 @@ WRITERS: dict[str, Callable[[Transcript], Written]] = {
 }
 
 
-def _sharegpt_turns(messages: Sequence[RecordedMessage]) -> list[dict[str, Any]]:
+def _sharegpt_turns(messages: Sequence[RecordedMessage]) -> list[dict[str, object]]:
     flagged = not all(message.trained for message in messages)
     written = []
     for message in messages:
-        entry: dict[str, Any] = {"from": _SHAREGPT_ROLES[message.role], "value": message.text}
+        entry: dict[str, object] = {"from": _SHAREGPT_ROLES[message.role], "value": message.text}
         if calls := [{"name": call.name, "arguments": call.arguments} for _, call in message.calls]:
             entry = {"from": "function_call", "value": dump(calls if len(calls) > 1 else calls[0])}
             entry |= {"text": message.text} if message.text else {}
@@ -93,11 +93,11 @@ def _needs_ids(messages: tuple[RecordedMessage, ...]) -> bool:
     return [n for _, n in answered(messages)] != [n for _, n in answered(bare)]
 
 
-def _wrapped(transcript: Transcript) -> list[dict[str, Any]]:
+def _wrapped(transcript: Transcript) -> list[dict[str, object]]:
     return [{"type": "function", "function": tool} for tool in transcript.tools]
 
 
-def _given(fields: dict[str, Any]) -> dict[str, Any]:
+def _given(fields: dict[str, Any]) -> dict[str, object]:
     return {key: value for key, value in fields.items() if value is not None}
 
 

@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from etude.core.task import Fields, Task
 from etude.data.files.cells import is_given, value_in
@@ -79,7 +78,7 @@ class Questions:
         return [_text(data[name]) for name in names if name in data]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     """Of a conversation, the user's last message: what comes before it is instructions and examples."""
     listed = value_in(value)
     if isinstance(listed, list) and listed and all(isinstance(each, Mapping) for each in listed):

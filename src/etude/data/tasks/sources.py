@@ -201,7 +201,7 @@ def own_tasks(splits: Mapping[str, Iterable[Any]], held_out: Source | None, ques
     return ListedTasks(listed, questions)
 
 
-def as_records(tasks: Iterable[Any]) -> list[Any]:
+def as_records(tasks: Iterable[object]) -> list[object]:
     """A list given in Python, as the records that a file would hold."""
     tasks = list(tasks)
     marked = any(isinstance(task, Task) and task.split != "train" for task in tasks)

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from etude.core.calls import MAX_NESTING, too_deep
 from etude.data.files.records import Row, read_text
@@ -46,21 +45,21 @@ def with_questions_apart(records: list[Row]) -> list[Row]:
     return questions
 
 
-def _is_release(record: Any) -> bool:
+def _is_release(record: object) -> bool:
     return _first(record, "data") is not None and _is_article(_first(record, "data"))
 
 
-def _is_article(record: Any) -> bool:
+def _is_article(record: object) -> bool:
     paragraph = _first(record, "paragraphs")
     return isinstance(paragraph, Mapping) and "qas" in paragraph
 
 
-def _first(record: Any, key: str) -> Any:
+def _first(record: object, key: str) -> object:
     listed = record.get(key) if isinstance(record, Mapping) else None
     return listed[0] if isinstance(listed, list) and listed else None
 
 
-def _questions(place: str, record: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _questions(place: str, record: Mapping[str, object]) -> Iterator[tuple[str, dict[str, object]]]:
     articles = _within(place, record, "data") if _is_release(record) else [record]
     for number, article in enumerate(articles, 1):
         where = f"{place}, article {number}"
@@ -72,7 +71,7 @@ def _questions(place: str, record: Mapping[str, Any]) -> Iterator[tuple[str, dic
             yield from ((where, about | question) for question in _within(where, paragraph, "qas"))
 
 
-def _within(place: str, holder: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
+def _within(place: str, holder: Mapping[str, object], key: str) -> list[dict[str, object]]:
     listed = holder.get(key)
     if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
         raise UsageError(f"{place}: in SQuAD's layout, {key} must be a list of objects.")

@@ -50,7 +50,7 @@ def _require_distinct_ids(records: Sequence[Row], marked: Sequence[Marked]) -> N
             )
 
 
-def _task(place: str, record: Any) -> Marked:
+def _task(place: str, record: object) -> Marked:
     if isinstance(record, str):
         record = {"text": record}
     if not isinstance(record, Mapping):
@@ -72,7 +72,7 @@ def _task(place: str, record: Any) -> Marked:
     return Task(name, int(seed), Fields(data), "test" if is_held_out(split) else "train"), split
 
 
-def _split(place: str, given: Any) -> str:
+def _split(place: str, given: object) -> str:
     """Test sets keep their own names, such as `test_hard`, so that they stay apart."""
     name = str(given).strip().lower()
     if (split := split_in(name)) is None:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from etude.core.constraint import Schema
 from etude.engine.text.notation import JSON, Notation
@@ -62,7 +61,7 @@ class Rules:
             rest, free = self.rule(f"{given} | {rest}" if optional and rest else given), free and optional
         return rest, free
 
-    def value(self, schema: Any, root: Schema, outer: Notation, inner: Notation, sorts: bool) -> str:
+    def value(self, schema: object, root: Schema, outer: Notation, inner: Notation, sorts: bool) -> str:
         """A value in the `outer` notation, with `inner` for what it contains. `root` has the definitions."""
         key = (json.dumps(schema), outer, id(root))
         if key not in self._values:
@@ -88,7 +87,7 @@ class Rules:
             return self.rule(json_rule({**schema, **{k: root[k] for k in _DEFINITIONS if k in root}}, inner))
         comma = self.literal(inner.comma)
 
-        def within(each: Any) -> str:
+        def within(each: object) -> str:
             return self.value(each, root, inner, inner, sorts)
 
         if kind == "array":

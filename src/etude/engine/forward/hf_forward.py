@@ -67,7 +67,7 @@ class TreeForward:
 
     @torch.no_grad()
     def frozen_states(self, model: PreTrainedModel, tokens: TokenIds, layout: Layout) -> Tensor:
-        def stop(states: Tensor, *args: Any, **kwargs: Any) -> None:
+        def stop(states: Tensor, *args: object, **kwargs: object) -> None:
             raise _Reached(states)
 
         try:
@@ -130,7 +130,9 @@ def _only(rows: Tensor, forward: Callable[[Tensor], Tensor], states: Tensor) -> 
     return output.new_zeros(states.shape).index_copy(1, rows, output)
 
 
-def _run(forward: Callable[..., Any], parts: _Parts, overrides: Overrides, *args: Any, **kwargs: Any) -> Any:
+def _run(
+    forward: Callable[..., object], parts: _Parts, overrides: Overrides, *args: object, **kwargs: object
+) -> Any:
     """A recomputed layer runs again in the backward pass, when the overrides of its first run are gone."""
     with _overriding(parts, overrides, None):
         return forward(*args, **kwargs)

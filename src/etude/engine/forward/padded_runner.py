@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -121,7 +120,7 @@ class PaddedRunner:
         return logits[:, 0]
 
     def _forward(
-        self, model: PreTrainedModel, rows: list[Ids], kept: list[int], **options: Any
+        self, model: PreTrainedModel, rows: list[Ids], kept: list[int], **options: object
     ) -> tuple[Tensor, Cache]:
         """The logits at the `kept` positions of every row, and the model's cache."""
         self.computed += len(rows) * len(rows[0])

@@ -41,7 +41,11 @@ def _unfuse(modules: list[torch.nn.Module]) -> None:
 
 
 def _switched(
-    switch: Switch, fused: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any
+    switch: Switch,
+    fused: Callable[..., object],
+    stock: Callable[..., object],
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     return (fused if switch.on else stock)(*args, **kwargs)
 

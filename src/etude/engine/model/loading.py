@@ -49,7 +49,7 @@ def no_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def loading(settings: ModelSettings, kind: str = "model") -> Iterator[dict[str, Any]]:
+def loading(settings: ModelSettings, kind: str = "model") -> Iterator[dict[str, object]]:
     """Yields the arguments that every `from_pretrained` needs. Without them Transformers takes the latest
     commit, and offers to run a repository's code.
     """
@@ -216,7 +216,7 @@ def _chat(
     return Chat(tokenizer, settings.template_args, eos_ids, vision, settings.chat_format)
 
 
-def _four_bit_options(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def _four_bit_options(dtype: torch.dtype, device: torch.device) -> dict[str, object]:
     need("bitsandbytes", "4bit")
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     return {"quantization_config": config, "device_map": {"": device}}

@@ -75,8 +75,8 @@ class Ranks:
     def reported(self, work: Callable[[], T]) -> list[T]:
         """As `pooled`, but only the first rank hears from the others."""
 
-        def to_first(value: Any) -> list[Any]:
-            values: list[Any] = [] if self.rank else [None] * self.size
+        def to_first(value: object) -> list[object]:
+            values: list[object] = [] if self.rank else [None] * self.size
             with self._talking():
                 dist.gather_object(value, values or None, 0, self._work)
             return values

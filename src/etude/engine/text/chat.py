@@ -6,7 +6,7 @@ characters inside a message stay text.
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from etude.core.constraint import Constraint, Tool
 from etude.core.policy import Message, Reply
@@ -33,7 +33,7 @@ class Chat:
     def __init__(
         self,
         tokenizer: "PreTrainedTokenizerBase",
-        template_args: Mapping[str, Any],
+        template_args: Mapping[str, object],
         eos_ids: Sequence[int] = (),
         vision: "VisionEncoder | None" = None,
         chat_format: str = "template",

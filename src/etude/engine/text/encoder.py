@@ -33,7 +33,7 @@ class Encoder:
         self._stand_ins = {text: f"\ufdd0{n}\ufdd1" for n, text in enumerate(self._hidden)}
         self._ending = lru_cache(maxsize=8)(self.encode)
 
-    def hide(self, value: Any) -> Any:
+    def hide(self, value: object) -> Any:
         """A text, or anything else that JSON holds."""
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}

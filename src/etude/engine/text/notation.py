@@ -4,7 +4,6 @@ import ast
 import re
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 from etude.core.calls import dump, read_json_at
 
@@ -29,7 +28,7 @@ class Notation:
     def is_json(self) -> bool:
         return self.quote == '"' and self.quotes_keys and self.words == Notation.words
 
-    def write(self, value: Any) -> str:
+    def write(self, value: object) -> str:
         if isinstance(value, str):
             return {'"': dump(value), "'": repr(value)}.get(self.quote, self.quote + value + self.quote)
         if isinstance(value, list):
@@ -41,7 +40,7 @@ class Notation:
     def key(self, key: str) -> str:
         return (self.write(key) if self.quotes_keys else key) + self.colon
 
-    def read_at(self, text: str, start: int) -> tuple[Any, int]:
+    def read_at(self, text: str, start: int) -> tuple[object, int]:
         """The value at `start` in this notation, JSON or Python's, and where it ends. Raises ValueError."""
         tokens, pieces, depth, at = self._tokens(), [], 0, start
         while token := tokens.match(text, at):

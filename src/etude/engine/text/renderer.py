@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from etude.core.constraint import Constraint, Tool
 from etude.core.policy import Message, Reply
@@ -31,7 +31,7 @@ class Renderer:
     def __init__(
         self,
         tokenizer: "PreTrainedTokenizerBase",
-        arguments: Mapping[str, Any],
+        arguments: Mapping[str, object],
         control: re.Pattern[str],
         declared: Collection[str],
         plain: bool,

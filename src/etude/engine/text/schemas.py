@@ -20,7 +20,7 @@ def inlined(root: Schema) -> dict[str, Any]:
     """
     left = MAX_INLINED
 
-    def inline(schema: Any, within: tuple[str, ...]) -> Any:
+    def inline(schema: object, within: tuple[str, ...]) -> Any:
         nonlocal left
         if not isinstance(schema, Mapping):
             return schema
@@ -70,7 +70,7 @@ def target_of(reference: str, root: Schema) -> Schema:
     return found if isinstance(found, Mapping) else {}
 
 
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
+def alternatives(schema: object, root: Schema) -> list[Schema]:
     """The schemas of which a value must fit one. Each has one `type`, or a `const`."""
     found: list[Schema] = []
     waiting, followed = [schema], set()
@@ -107,6 +107,6 @@ def type_of(alternative: Schema) -> str | None:
     return str(alternative["type"])
 
 
-def is_text(schema: Any, root: Schema) -> bool:
+def is_text(schema: object, root: Schema) -> bool:
     """Whether an argument is a string, when it is given at all."""
     return {type_of(each) for each in alternatives(schema, root)} - {"null"} == {"string"}

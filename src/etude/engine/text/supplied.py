@@ -25,7 +25,7 @@ def with_tools(source: str, form: str, writes_calls: bool, takes_parts: bool, th
     )
 
 
-def with_defaults(source: Any, arguments: Mapping[str, Any]) -> Any:
+def with_defaults(source: Any, arguments: Mapping[str, Any]) -> object:
     """The template `source`, with the values that it takes where a caller gives none."""
     if isinstance(source, Mapping):
         return {name: with_defaults(each, arguments) for name, each in source.items()}

@@ -100,7 +100,7 @@ class Template:
         except Exception:  # Templates refuse what they do not support by raising whatever they like.
             return False
 
-    def _choose(self, name: str, values: Sequence[Any], works: Callable[[], bool]) -> bool:
+    def _choose(self, name: str, values: Sequence[object], works: Callable[[], bool]) -> bool:
         """Keep the first of `values` that works, or else the first."""
         for value in values:
             setattr(self, name, value)
@@ -151,7 +151,7 @@ def _with_short_ids(messages: Sequence[Message]) -> list[Message]:
     """Ids that are short already stay as they are."""
     new: dict[str, str] = {}
 
-    def short(given: Any) -> str:
+    def short(given: object) -> str:
         fits = re.fullmatch("[A-Za-z0-9]{9}", str(given))
         return str(given) if fits else new.setdefault(str(given), f"c{len(new):08d}")
 

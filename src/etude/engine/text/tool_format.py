@@ -22,7 +22,7 @@ Written = Callable[..., str]
 def learn_calls(template: Template, turn: TurnSyntax, end: str) -> CallSyntax | None:
     """None if the template writes no calls, or in a way not described here. `end` is the token after them."""
 
-    def written(*calls: Mapping[str, Any], text: str = "") -> str:
+    def written(*calls: Mapping[str, object], text: str = "") -> str:
         whole = template.answer([said(text, [(_NAME, each) for each in calls])], SAMPLE_TOOLS)
         return whole.removeprefix(turn.role).removeprefix(turn.empty.rstrip()).partition(end)[0]
 
@@ -47,7 +47,7 @@ def _call(written: Written) -> CallSyntax:
         heads[-1], "", "", lead=ADDRESS.join([*heads[:-1], ""]), between=between, finish=finish
     )
 
-    def after_name(arguments: Mapping[str, Any]) -> str:
+    def after_name(arguments: Mapping[str, object]) -> str:
         return written(arguments).rpartition(_NAME)[2].removesuffix(finish)
 
     whole = replace(
@@ -75,7 +75,7 @@ def _one_by_one(syntax: CallSyntax, written: Callable[[Mapping[str, Any]], str])
     more, last_text = _groups(".*4321(.*)key_c.*VALUE(.*)", written({"key_b": 4321, "key_c": "VALUE"}))
     values = {True: Value(before_text, more_text, last_text), False: Value(before, more, last)}
 
-    def value(given: Any) -> str:
+    def value(given: object) -> str:
         return written({"key_b": given}).removeprefix(f"{middle}key_b{before}").removesuffix(last)
 
     key_quote, colon, quote, comma, *words = _groups(

@@ -95,7 +95,7 @@ class CallSyntax:
             return ""
         return before.removesuffix((self.joint or "").replace(ADDRESS, name)).removeprefix(self.header)
 
-    def _arguments(self, text: str, at: int, schema: Schema) -> tuple[dict[str, Any], int]:
+    def _arguments(self, text: str, at: int, schema: Schema) -> tuple[dict[str, object], int]:
         if self.values is None:
             arguments, at = read_json_at(text, _past(_loosely(self.middle), text, at))
             if not isinstance(arguments, dict):
@@ -115,7 +115,7 @@ class CallSyntax:
         raise _Broken(at)
 
     def _value(
-        self, text: str, at: int, kind: Any, schema: Schema, keys: re.Pattern[str]
+        self, text: str, at: int, kind: object, schema: Schema, keys: re.Pattern[str]
     ) -> tuple[Any, re.Match[str]]:
         """The value after a key, and what ends it. Where strings look like other values, `kind` decides."""
         assert self.values

@@ -11,7 +11,7 @@ import numpy as np
 _globals_in_use = threading.RLock()
 
 
-def succeeded(info: Mapping[str, Any], ended: bool, reward: float, success_at: float) -> bool:
+def succeeded(info: Mapping[str, object], ended: bool, reward: float, success_at: float) -> bool:
     """The environment's own word if it gives one, or else a true ending with a high enough last reward."""
     for key in ("is_success", "success", "won"):
         if key in info:
@@ -35,7 +35,7 @@ class OwnRandomness:
                 self._states = _swap(others)
 
 
-def _swap(states: Any) -> Any:
+def _swap(states: Any) -> object:
     before = random.getstate(), np.random.get_state()
     random.setstate(states[0])
     np.random.set_state(states[1])

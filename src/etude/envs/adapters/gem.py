@@ -68,7 +68,7 @@ class Gem(Env):
         return self._verifier.score(self._world.name, {"size": 1, "seed": self._world.seed}, answer, entry)
 
 
-def _observe(seen: Any, info: dict[str, Any]) -> Observation:
+def _observe(seen: object, info: dict[str, Any]) -> Observation:
     return Observation("\n".join(filter(None, [info.get("prefix"), str(seen).rstrip(), info.get("suffix")])))
 
 

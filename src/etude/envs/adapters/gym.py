@@ -70,7 +70,7 @@ class Gym(Env):
     def close(self) -> None:
         self._world.close()
 
-    def _observe(self, seen: Any, info: dict[str, Any], opening: str = "") -> Observation:
+    def _observe(self, seen: object, info: dict[str, Any], opening: str = "") -> Observation:
         if isinstance(seen, str):
             text = seen
         elif self._world.render_mode == "ansi":
@@ -84,7 +84,7 @@ class Gym(Env):
         return Observation(f"{opening}\n\n{text}" if opening else text, choices)
 
 
-def _make(name: str, options: dict[str, Any]) -> Any:
+def _make(name: str, options: dict[str, Any]) -> "gymnasium.Env[Any, Any]":
     if re.search(r"\.py:\w+$|^__main__:", name):
         return shared(load, name, "env.id")(**options)
     try:

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from etude.core.env import Env, Observation, Step, invalid
 from etude.core.fields import DataPath
@@ -60,7 +60,7 @@ class AlfWorld(Env):
         self._release, self._task_types = find_release(data), task_types
         self._official, self._constrained = engine == "official", constrained
 
-    def list_tasks(self) -> dict[str, list[dict[str, Any]]]:
+    def list_tasks(self) -> dict[str, list[dict[str, object]]]:
         listed = list_games(self._release)
         if not self._task_types:
             return listed

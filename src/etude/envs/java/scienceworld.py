@@ -91,7 +91,7 @@ def _simulator(jvm: Jvm) -> Any:
     return jvm.classes.scienceworld.runtime.pythonapi.PythonInterface()
 
 
-def _singleton(package: Any, name: str) -> Any:
+def _singleton(package: object, name: str) -> Any:
     """A Scala object, as Java sees it."""
     return getattr(getattr(package, f"{name}$"), "MODULE$")
 

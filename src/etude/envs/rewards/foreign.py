@@ -75,7 +75,7 @@ def convention_of(parameters: Collection[str]) -> Convention | None:
     return None
 
 
-def _trl(attempt: Attempt) -> list[Mapping[str, Any]]:
+def _trl(attempt: Attempt) -> list[Mapping[str, object]]:
     """TRL gives messages where the prompts are messages, and a script often makes them so as it loads."""
     task = attempt.task
 
@@ -93,7 +93,7 @@ def _trl(attempt: Attempt) -> list[Mapping[str, Any]]:
     return [messages] if isinstance(task.data.get("prompt"), list) else [text, messages]
 
 
-def _verl(attempt: Attempt) -> list[Mapping[str, Any]]:
+def _verl(attempt: Attempt) -> list[Mapping[str, object]]:
     data = attempt.task.data
     holder = data["reward_model"] if isinstance(data.get("reward_model"), Mapping) else data
     truth = holder["ground_truth"] if "ground_truth" in holder else answers_of(attempt.task)[0]
@@ -102,11 +102,11 @@ def _verl(attempt: Attempt) -> list[Mapping[str, Any]]:
     return [dict(zip(_VERL, [data.get("data_source"), attempt.whole, truth, extra], strict=True))]
 
 
-def _verl_batch(attempt: Attempt) -> list[Mapping[str, Any]]:
+def _verl_batch(attempt: Attempt) -> list[Mapping[str, object]]:
     return [{f"{name}s": [value] for name, value in _verl(attempt)[0].items()}]
 
 
-def _verifiers(attempt: Attempt) -> list[Mapping[str, Any]]:
+def _verifiers(attempt: Attempt) -> list[Mapping[str, object]]:
     """As a `Rubric` calls it: with messages, or in an environment for a base model with text."""
     data = attempt.task.data
     common = {"answer": data.get("answer", ""), "info": data.get("info") or {}}
@@ -120,7 +120,7 @@ def _verifiers(attempt: Attempt) -> list[Mapping[str, Any]]:
     ]
 
 
-def _verifiers_trace(attempt: Attempt) -> list[Mapping[str, Any]]:
+def _verifiers_trace(attempt: Attempt) -> list[Mapping[str, object]]:
     """As a task of `verifiers.v1` calls a plugged function."""
     task = SimpleNamespace(**{"prompt": attempt.opening, **attempt.task.data})
     prompt, completion = (

@@ -70,7 +70,7 @@ def program_in(reply: str) -> str:
     return blocks[-1] if blocks else said
 
 
-def _test(given: Any, setup: str, task: Task) -> Test:
+def _test(given: object, setup: str, task: Task) -> Test:
     if isinstance(given, str) and given.strip():
         return Test(f"{setup}\n{given}".strip())
     if not (isinstance(given, dict) and "output" in given):
@@ -90,7 +90,7 @@ def _lines(given: Any) -> str:
     return "\n".join(given) if are_lines else str(given)
 
 
-def _apart(statements: str) -> tuple[str, str, Any]:
+def _apart(statements: str) -> tuple[str, str, object]:
     """Of a last `assert EXPRESSION == LITERAL`, the literal stays outside the sandbox."""
     with suppress(*_UNREADABLE):
         match ast.parse(statements).body:
@@ -99,7 +99,7 @@ def _apart(statements: str) -> tuple[str, str, Any]:
     return statements, "None", None
 
 
-def _equal(written: str, expected: Any) -> bool:
+def _equal(written: str, expected: object) -> bool:
     with suppress(*_UNREADABLE):
         if len(written) <= _MAX_LENGTH_RATIO * len(repr(expected)) + 100:
             return ast.literal_eval(written) == expected

@@ -80,17 +80,17 @@ class UserReward:
                 errors.append(describe(error))
         raise RunError(f"the reward {self._reference} raised {', and then '.join(dict.fromkeys(errors))}")
 
-    def _own_arguments(self, attempt: Attempt) -> list[Mapping[str, Any]]:
+    def _own_arguments(self, attempt: Attempt) -> list[Mapping[str, object]]:
         text = {"task": attempt.task, "thought": attempt.thought, **dict.fromkeys(_ANSWER, attempt.reply)}
         text["calls"] = [call for call, _ in attempt.calls]
         # A function of `completion` alone may be written for verifiers.
         return [text, {**text, "completion": attempt.completion()}] if "completion" in self._names else [text]
 
-    def _bad(self, value: Any, wanted: str) -> RunError:
+    def _bad(self, value: object, wanted: str) -> RunError:
         return RunError(f"the reward {self._reference} returned {value!r:.100}, but must return {wanted}")
 
 
-def _number(value: Any) -> float | None:
+def _number(value: object) -> float | None:
     try:
         number = float(value) if isinstance(value, SupportsFloat) and not isinstance(value, str) else math.nan
     except (TypeError, ValueError, OverflowError, RuntimeError):

@@ -7,7 +7,6 @@ import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from etude.envs.code import sandbox
 from etude.envs.code.seccomp import no_processes
@@ -28,7 +27,7 @@ class Verifier:
         self._process: subprocess.Popen[bytes] | None = None
         self._start()
 
-    def score(self, *arguments: Any) -> float:
+    def score(self, *arguments: object) -> float:
         """An answer is wrong if the verifier raises on it, dies of it, or reaches a limit."""
         request = pickle.dumps(arguments)
         with self._lock:

@@ -70,7 +70,7 @@ async def _host(factory: Callable[[], Any], timeout: float, take: Callable[[], A
     """Serves many episodes at once. `take` blocks for the next call."""
     opened: dict[int, tuple[AsyncExitStack, Call]] = {}
 
-    async def run(method: str, episode: int, *arguments: Any) -> Any:
+    async def run(method: str, episode: int, *arguments: object) -> Any:
         if method == "open":
             stack = AsyncExitStack()
             opened[episode] = stack, await stack.enter_async_context(open_here(factory, timeout))

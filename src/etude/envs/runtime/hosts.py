@@ -76,11 +76,11 @@ class EnvHost:
 
         Unless it `may_replay`, that is only if it had not begun.
         """
-        history: list[tuple[str, tuple[Any, ...], Any]] = []
+        history: list[tuple[str, tuple[object, ...], object]] = []
         inner: Call | None = None
         alone = False
 
-        async def call(method: str, *arguments: Any) -> Any:
+        async def call(method: str, *arguments: object) -> Any:
             nonlocal inner, alone
             while True:
                 try:
@@ -117,7 +117,7 @@ class EnvHost:
         thread = CallThread()
         opened = False
 
-        async def call(method: str, *arguments: Any) -> Any:
+        async def call(method: str, *arguments: object) -> Any:
             async with deadline(method, self._timeout):
                 return await thread.call(partial(worker.call, method, *arguments))
 
@@ -159,11 +159,11 @@ class _Named:
         named = [text for text in texts if isinstance(text, str) and not text.startswith("__main__:")]
         self._code = {file: file.read_bytes() for text in named for file in files_behind(text).values()}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _factory_of, (self._values, self._code)
 
 
-def _factory_of(values: Mapping[str, Any], code: Mapping[Path, bytes]) -> Any:
+def _factory_of(values: Mapping[str, Any], code: Mapping[Path, bytes]) -> object:
     """A worker may start long after the command did."""
     for file, source in code.items():
         if not file.is_file() or file.read_bytes() != source:

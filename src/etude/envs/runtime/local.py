@@ -34,7 +34,7 @@ async def open_here(factory: Callable[[], Any], timeout: float) -> AsyncIterator
     thread = CallThread()
     env = None
 
-    async def call(method: str, *arguments: Any) -> Any:
+    async def call(method: str, *arguments: object) -> Any:
         async with deadline(method, timeout):
             return await thread.call(partial(getattr(env, method), *arguments))
 

@@ -43,6 +43,6 @@ def close_shared() -> None:
     _locks.clear()
 
 
-def _close(thing: Any) -> None:
+def _close(thing: object) -> None:
     with suppress(Exception):
         getattr(thing, "close", lambda: None)()

@@ -53,7 +53,7 @@ class SharedWorker:
     async def open(self) -> AsyncIterator[Call]:
         episode = next(self._numbers)
 
-        async def call(method: str, *arguments: Any) -> Any:
+        async def call(method: str, *arguments: object) -> Any:
             return await self._call(episode, method, arguments)
 
         await call("open")
@@ -68,7 +68,7 @@ class SharedWorker:
         self._outbox.put(("exit", ()))
         self._worker.kill(after=FROZEN_SECONDS if self.ready.done() else 0)
 
-    async def _call(self, episode: int, method: str, arguments: tuple[Any, ...]) -> Any:
+    async def _call(self, episode: int, method: str, arguments: tuple[object, ...]) -> object:
         number, future = next(self._numbers), Future[Any]()
         future.set_running_or_notify_cancel()
         with self._lock:

@@ -17,7 +17,7 @@ from etude.utils.loading import load, pickle_files_by_value
 from etude.utils.processes import kill_group
 
 
-def pickle_factory(factory: object, settings: Mapping[str, Any]) -> bytes:
+def pickle_factory(factory: object, settings: Mapping[str, object]) -> bytes:
     """What a notebook defines travels by value: the factory, and any function that `settings` name."""
     values = [item for v in settings.values() for item in (v if isinstance(v, list) else [v])]
     named = {v: load(v, "env") for v in values if isinstance(v, str) and v.startswith("__main__:")}
@@ -55,14 +55,14 @@ class Worker:
             greeting, self._greeting = self._greeting, None
             self.call("load", *greeting)
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: object) -> Any:
         self.send(method, arguments)
         error, result = self.receive()
         if error:
             raise error
         return result
 
-    def send(self, method: str, arguments: tuple[Any, ...]) -> None:
+    def send(self, method: str, arguments: tuple[object, ...]) -> None:
         assert self._process.stdin
         try:
             child.send(self._process.stdin, (method, arguments))

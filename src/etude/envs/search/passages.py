@@ -14,7 +14,7 @@ class Passage(NamedTuple):
     text: str
 
 
-def passages_in(record: Any) -> list[Passage]:
+def passages_in(record: object) -> list[Passage]:
     """The paragraphs of a HotpotQA record, or the one passage that a record is. Raises ValueError."""
     if isinstance(record, str):
         return [Passage("", record)]
@@ -58,7 +58,7 @@ def supporting_titles(task: Task) -> list[str]:
     return list(dict.fromkeys(title for title, _ in facts))
 
 
-def _titled(given: Any, column: str) -> list[Any]:
+def _titled(given: object, column: str) -> list[Any]:
     """Pairs of a title and a value, which the Hub's copy of HotpotQA holds as two columns."""
     if isinstance(given, dict):
         titles, values = given.get("title"), given.get(column)
@@ -80,5 +80,5 @@ def _joined(sentences: Any) -> str:
     return " ".join(" ".join(sentences).split())
 
 
-def _are_texts(value: Any) -> bool:
+def _are_texts(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)

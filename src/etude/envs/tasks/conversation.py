@@ -21,13 +21,13 @@ _PICTURE_FILES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".ti
 _PLACEHOLDER = "<image>"
 
 
-def is_conversation(value: Any) -> bool:
+def is_conversation(value: object) -> bool:
     """A list of messages or of one message's parts, perhaps in a table's cell."""
     listed = value_in(value)
     return isinstance(listed, list) and bool(listed) and all(map(_is_message_or_part, listed))
 
 
-def read_conversation(value: Any, pictures: list[str]) -> list[dict[str, Any]]:
+def read_conversation(value: object, pictures: list[str]) -> list[dict[str, Any]]:
     """Each mark of a picture takes the next of the task's own `pictures` out of that list."""
     listed = value_in(value)
     if all(map(_is_part, listed)):
@@ -35,32 +35,32 @@ def read_conversation(value: Any, pictures: list[str]) -> list[dict[str, Any]]:
     return [_message(each, pictures) for each in listed]
 
 
-def read_pictures(value: Any) -> list[str]:
+def read_pictures(value: object) -> list[str]:
     """As data URLs. Text that names no picture, such as a container's image, gives none."""
     value = value_in(value)
     listed = value if isinstance(value, list) else [value]
     return [_picture(each) for each in listed if _is_picture(each)]
 
 
-def _is_message_or_part(value: Any) -> bool:
+def _is_message_or_part(value: object) -> bool:
     if not isinstance(value, Mapping):
         return False
     shapes = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
     return any(value.keys() >= keys for keys in shapes) or value.keys() == {"content"} or _is_part(value)
 
 
-def _is_part(value: Mapping[str, Any]) -> bool:
+def _is_part(value: Mapping[str, object]) -> bool:
     return value.get("type") in (*TEXT_BLOCKS, *_IMAGE_PARTS)
 
 
-def _is_picture(value: Any) -> bool:
+def _is_picture(value: object) -> bool:
     if isinstance(value, str):
         is_url = value.startswith(("data:image/", "http://", "https://"))
         return is_url or value.lower().endswith(_PICTURE_FILES)
     return isinstance(value, bytes | Mapping)
 
 
-def _message(given: Mapping[str, Any], pictures: list[str]) -> dict[str, Any]:
+def _message(given: Mapping[str, object], pictures: list[str]) -> dict[str, Any]:
     rest = {key: value for key, value in given.items() if is_given(value)}
     named = rest.pop("role", None) or rest.pop("from", "user")
     if (role := ROLES.get(str(named).strip().lower())) is None:
@@ -79,14 +79,14 @@ def _message(given: Mapping[str, Any], pictures: list[str]) -> dict[str, Any]:
     return with_images({"role": role, "content": text, **kept}, images)
 
 
-def _are_calls(calls: Any) -> bool:
+def _are_calls(calls: object) -> bool:
     if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
         return False
     functions = [call.get("function", call) for call in calls]
     return all(isinstance(each, Mapping) and each.keys() >= {"name", "arguments"} for each in functions)
 
 
-def _content(parts: Sequence[Any], pictures: list[str]) -> tuple[str, list[str]]:
+def _content(parts: Sequence[object], pictures: list[str]) -> tuple[str, list[str]]:
     texts, images = [], []
     for part in parts:
         if not isinstance(part, Mapping):
@@ -107,12 +107,12 @@ def _content(parts: Sequence[Any], pictures: list[str]) -> tuple[str, list[str]]
     return "\n".join(texts), images
 
 
-def _source(holder: Mapping[str, Any]) -> Any:
+def _source(holder: Mapping[str, object]) -> object:
     names = ("bytes", "image", "image_url", "url", "path", "source", "data")
     return next(filter(None, map(holder.get, names)), None)
 
 
-def _picture(source: Any) -> str:
+def _picture(source: object) -> str:
     while isinstance(source, Mapping):
         encoded = source.get("type") == "base64"  # Anthropic's form
         source = base64.b64decode(str(source.get("data"))) if encoded else _source(source)

@@ -83,7 +83,7 @@ def answers_of(task: Task) -> list[str]:
     return [name for answer in right_answers(task) for name in names_of(answer, choices)]
 
 
-def right_answers(task: Task) -> list[Any]:
+def right_answers(task: Task) -> list[object]:
     """Of a worked solution in GSM8K's form, only what follows `####` counts."""
     ends = [each.rpartition("####")[2].strip() if isinstance(each, str) else each for each in _given(task)]
     # An empty one would pay an agent that never answers.
@@ -97,7 +97,7 @@ def answer_texts(task: Task) -> list[str]:
     return list(map(str, _given(task)))
 
 
-def _given(task: Task) -> list[Any]:
+def _given(task: Task) -> list[object]:
     """Texts and numbers, out of any lists and objects."""
     name = _first_of(task, _ANSWERS)
     given = task.data[name]
@@ -119,7 +119,7 @@ def _holds_answers(value: Any, task: Task) -> bool:
     return not rearranged and not _OF_LISTS.search(question)
 
 
-def _leaves(given: Any, task: Task) -> list[Any]:
+def _leaves(given: object, task: Task) -> list[object]:
     if given is ...:
         raise UsageError(f"Task {task.id}: NumPy cut its answers short with `...`. Save them as JSON.")
     if isinstance(given, list | tuple):

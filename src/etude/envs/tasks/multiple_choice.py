@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from string import ascii_uppercase
-from typing import Any
 
 from etude.data.files.cells import is_given, value_in
 from etude.envs.rewards.text import exact
@@ -17,7 +16,7 @@ _INDEX = re.compile(r"(-?\d{1,9})(?:\.0)?")
 Choices = dict[str, str]
 
 
-def choices_in(data: Mapping[str, Any]) -> Choices:
+def choices_in(data: Mapping[str, object]) -> Choices:
     """From a list, an object by label, ARC's columns, or the columns A, B, C. Empty if it has none."""
     question = value_in(data.get("question"))
     holder = question if isinstance(question, Mapping) else data
@@ -44,7 +43,7 @@ def listing(choices: Choices, question: str) -> str:
     return "\n".join(f"{label}. {text}" for label, text in choices.items())
 
 
-def readings(answer: Any, choices: Choices) -> dict[str, str]:
+def readings(answer: object, choices: Choices) -> dict[str, str]:
     """The choice that an answer names when read as a label, an index or a text, the likeliest first."""
     written, labels = str(answer).strip(), list(choices)
     index = int(found[1]) if (found := _INDEX.fullmatch(written)) else -1
@@ -57,7 +56,7 @@ def readings(answer: Any, choices: Choices) -> dict[str, str]:
     return {way: label for way in order if (label := named[way])}
 
 
-def names_of(answer: Any, choices: Choices) -> list[str]:
+def names_of(answer: object, choices: Choices) -> list[str]:
     """The answer, its choice's label and its text, but for any of them that also names another choice."""
     if not (ways := readings(answer, choices)):
         return [str(answer)]
@@ -68,8 +67,8 @@ def names_of(answer: Any, choices: Choices) -> list[str]:
     return list(dict.fromkeys([*names, f"{label}. {choices[label]}", f"{label}) {choices[label]}"]))
 
 
-def _labelled(given: Any) -> Choices:
-    pairs: list[tuple[Any, Any]] = []
+def _labelled(given: object) -> Choices:
+    pairs: list[tuple[object, object]] = []
     if isinstance(given, Mapping) and all(isinstance(given.get(key), list) for key in ("label", "text")):
         pairs = list(zip(given["label"], given["text"], strict=False))
     elif isinstance(given, Mapping):

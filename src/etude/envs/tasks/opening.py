@@ -75,7 +75,7 @@ def _shown(data: Data) -> list[str]:
     return [*(name for name in _LEADING if name != first and is_given(data.get(name))), first]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     """ARC and CommonsenseQA keep the question's `stem` beside its choices."""
     within = value_in(value)
     return str(within["stem"] if isinstance(within, Mapping) and "stem" in within else value)
@@ -117,7 +117,7 @@ def _with_preamble(data: Data, turns: list[dict[str, Any]]) -> list[dict[str, An
     return [*([{"role": "system", "content": system}] if given or own else []), *past, *turns]
 
 
-def _passages(name: str, given: Any) -> str:
+def _passages(name: str, given: object) -> str:
     value = value_in(given)
     if isinstance(value, Mapping) and "contexts" in value:  # PubMedQA's
         value = value["contexts"]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 from etude.core.calls import ToolCall
 from etude.core.constraint import Tool
@@ -24,7 +24,7 @@ class Runnable(Protocol):
     @property
     def schema(self) -> Tool: ...
 
-    def __call__(self, arguments: Mapping[str, Any], task: Task) -> str: ...
+    def __call__(self, arguments: Mapping[str, object], task: Task) -> str: ...
 
 
 class Toolbox:

@@ -22,14 +22,14 @@ FAULTS = (ConnectionError, TimeoutError, MemoryError, ImportError, NameError, Ru
 
 
 class _Untitled(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
+    def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
 
 class Function:
     """A parameter that is declared as a `Task`, or is called `task` and has no type, gets the task."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self._function = function
         name = getattr(function, "__name__", type(function).__name__)
         documentation = docstring_parser.parse(inspect.getdoc(function) or "")
@@ -44,7 +44,7 @@ class Function:
         description = " ".join((documentation.description or "").split())
         self.schema = {"name": name, "description": description, "parameters": parameters}
 
-    def __call__(self, arguments: Mapping[str, Any], task: Task) -> str:
+    def __call__(self, arguments: Mapping[str, object], task: Task) -> str:
         try:
             given = self._model.model_validate(arguments)
         except ValidationError as error:
@@ -79,7 +79,7 @@ class Function:
         return create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
 
 
-def completed(result: Any) -> Any:
+def completed(result: object) -> Any:
     """The value of a plain or an async function."""
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 

@@ -26,7 +26,7 @@ class _McpTool:
     schema: Tool
     send: Callable[[Mapping[str, Any]], str]
 
-    def __call__(self, arguments: Mapping[str, Any], task: Task) -> str:
+    def __call__(self, arguments: Mapping[str, object], task: Task) -> str:
         return self.send(arguments)
 
 
@@ -58,7 +58,7 @@ class McpServer:
         with suppress(Exception):  # A server that has died cannot be said goodbye to.
             self._stack.close()
 
-    def _address(self, target: str, variables: Sequence[str]) -> Any:
+    def _address(self, target: str, variables: Sequence[str]) -> object:
         if target.startswith(("http://", "https://")):
             return target
         is_file = target.endswith(".py") and os.path.isfile(target)
@@ -77,7 +77,7 @@ class McpServer:
             if (cursor := page.next_cursor) is None:
                 return
 
-    def _call(self, name: str, arguments: Mapping[str, Any]) -> str:
+    def _call(self, name: str, arguments: Mapping[str, object]) -> str:
         try:
             result = self._portal.call(self._client.call_tool, name, dict(arguments))
         except Exception as error:

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field, NonNegativeFloat
 
@@ -38,7 +38,7 @@ class Agile(GaeSettings, ClipSettings, PolicyGradient):
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (_ADVICE,)
-    required_config: ClassVar[Mapping[str, Any]] = {"agent.name": "agile"}
+    required_config: ClassVar[Mapping[str, object]] = {"agent.name": "agile"}
 
     lam: Share = 0.95
     ratio: Ratio = "token"

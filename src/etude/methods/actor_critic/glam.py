@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from etude.core.episode import Episode
 from etude.core.update import Role
@@ -24,7 +24,7 @@ class Glam(GaeSettings, ClipSettings, PolicyGradient):
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (CHOICES,)
-    required_config: ClassVar[Mapping[str, Any]] = {"model.choices": "sum"}
+    required_config: ClassVar[Mapping[str, object]] = {"model.choices": "sum"}
 
     gamma: Gamma = 0.99
     lam: Share = 0.99

@@ -1,7 +1,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field, NonNegativeFloat
 
@@ -32,7 +32,7 @@ class Pag(GaeSettings, ClipSettings, PolicyGradient):
     observation. The verdict is a choice that follows a short critique.
     """
 
-    required_config: ClassVar[Mapping[str, Any]] = {"agent.name": "pag"}
+    required_config: ClassVar[Mapping[str, object]] = {"agent.name": "pag"}
 
     alpha: NonNegativeFloat = Field(1.0, description="The weight of a revision's gain")
 

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field, PositiveFloat
 
@@ -31,7 +31,7 @@ class Twosome(GaeSettings, ClipSettings, PolicyGradient):
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (CHOICES,)
-    required_config: ClassVar[Mapping[str, Any]] = {"model.choices": "per_word"}
+    required_config: ClassVar[Mapping[str, object]] = {"model.choices": "per_word"}
 
     gamma: Gamma = 0.99
     lam: Share = 0.95

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field, NonNegativeFloat
 
@@ -27,7 +27,7 @@ class Backtrack(Supervised):
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (FORKS,)
-    required_config: ClassVar[Mapping[str, Any]] = {"agent.name": "backtrack"}
+    required_config: ClassVar[Mapping[str, object]] = {"agent.name": "backtrack"}
     teacher_skips_agent: ClassVar[bool] = True
 
     tasks_per_step: TasksPerStep = 16

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -36,7 +36,7 @@ class WebCot(Supervised):
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (FORKS,)
-    required_config: ClassVar[Mapping[str, Any]] = {"agent.name": "webcot"}
+    required_config: ClassVar[Mapping[str, object]] = {"agent.name": "webcot"}
     teacher_skips_agent: ClassVar[bool] = True
 
     tasks_per_step: TasksPerStep = 16

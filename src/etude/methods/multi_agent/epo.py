@@ -1,6 +1,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -30,7 +30,7 @@ class Epo(Supervised):
     largest.
     """
 
-    required_config: ClassVar[Mapping[str, Any]] = {"agent.name": "strategist"}
+    required_config: ClassVar[Mapping[str, object]] = {"agent.name": "strategist"}
 
     tasks_per_step: TasksPerStep = 16
     group_size: GroupSize = 4

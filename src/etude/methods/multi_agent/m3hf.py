@@ -108,7 +108,7 @@ class M3hf(GaeSettings, ClipSettings, PolicyGradient):
             return
         speakers = list(dict.fromkeys(turn.speaker for episode in episodes for turn in episode.turns))
         names = [EVERYONE, *filter(None, speakers)]
-        allowed: dict[str, Sequence[Any]] = {"speaker": names, "template": TEMPLATES, "sign": (1, -1)}
+        allowed: dict[str, Sequence[object]] = {"speaker": names, "template": TEMPLATES, "sign": (1, -1)}
         properties = {key: {"enum": own} for key, own in allowed.items()}
         schema = {
             "type": "object",

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field, NonNegativeInt
 
@@ -28,7 +28,7 @@ class Marft(GaeSettings, ClipSettings, PolicyGradient):
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (SPEAKERS,)
-    config_defaults: ClassVar[Mapping[str, Any]] = {"agent.name": "chain"}
+    config_defaults: ClassVar[Mapping[str, object]] = {"agent.name": "chain"}
 
     gamma: Gamma = 0.99
     lam: Share = 0.95

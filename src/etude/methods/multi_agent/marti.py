@@ -1,7 +1,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat
 
@@ -36,7 +36,7 @@ class Marti(ClipSettings, PolicyGradient):
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (SPEAKERS,)
-    config_defaults: ClassVar[Mapping[str, Any]] = {"agent.name": "debate"}
+    config_defaults: ClassVar[Mapping[str, object]] = {"agent.name": "debate"}
 
     shaping: Literal["margin", "quality"] = Field("margin", description="How earlier answers shape a score")
     alpha: NonNegativeFloat = Field(0.5, description="The weight of that shaping")

@@ -1,7 +1,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field, NonNegativeInt
 
@@ -33,7 +33,7 @@ class Mpo(Preference):
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (FORKS,)
-    required_config: ClassVar[Mapping[str, Any]] = {
+    required_config: ClassVar[Mapping[str, object]] = {
         "agent.name": "plan_and_act",
         "agent.speakers": {PLANNER: "own", EXECUTOR: "frozen"},
     }

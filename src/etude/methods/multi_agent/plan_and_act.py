@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -33,7 +33,7 @@ class PlanAndAct(Supervised):
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (FORKS,)
-    required_config: ClassVar[Mapping[str, Any]] = {"agent.name": "plan_and_act"}
+    required_config: ClassVar[Mapping[str, object]] = {"agent.name": "plan_and_act"}
     teacher_skips_agent: ClassVar[bool] = True
 
     teacher: Demonstrator = EXPERT

@@ -1,7 +1,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import NonNegativeFloat
 
@@ -29,7 +29,7 @@ class Retroformer(GaeSettings, ClipSettings, PolicyGradient):
     inference.
     """
 
-    required_config: ClassVar[Mapping[str, Any]] = {
+    required_config: ClassVar[Mapping[str, object]] = {
         "agent.name": "reflexion",
         "agent.speakers": {REFLECTOR: "own", EXECUTOR: "greedy"},
     }

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import NonNegativeFloat
 
@@ -27,7 +27,7 @@ class MemAgent(GroupSettings, PolicyGradient):
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (_DOCUMENTS,)
-    required_config: ClassVar[Mapping[str, Any]] = {"agent.name": "memory"}
+    required_config: ClassVar[Mapping[str, object]] = {"agent.name": "memory"}
 
     kl: NonNegativeFloat = 0.001
     divide_by_std: bool = False

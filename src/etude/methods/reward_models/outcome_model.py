@@ -1,5 +1,5 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from etude.collect.scoring import Scorer
 from etude.core.episode import Episode
@@ -26,7 +26,7 @@ class OutcomeModel(CriticSettings, Method):
     """
 
     learns_from: ClassVar[Source] = "either"
-    config_defaults: ClassVar[Mapping[str, Any]] = {"eval.best_of": 4}
+    config_defaults: ClassVar[Mapping[str, object]] = {"eval.best_of": 4}
 
     tasks_per_step: TasksPerStep = 16
     group_size: GroupSize = 4

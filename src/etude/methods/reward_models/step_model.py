@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from etude.collect.scoring import Scorer
 from etude.core.episode import Episode
@@ -31,7 +31,7 @@ class StepModel(CriticSettings, Method):
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (FORKS,)
-    config_defaults: ClassVar[Mapping[str, Any]] = {"eval.candidates": 3}
+    config_defaults: ClassVar[Mapping[str, object]] = {"eval.candidates": 3}
 
     tasks_per_step: TasksPerStep = 8
     teacher: Demonstrator = EXPERT

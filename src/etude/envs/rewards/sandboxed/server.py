@@ -49,7 +49,9 @@ def main() -> None:
         os.write(answers, b"%r\n" % _SCORE.unpack(given) if len(given) == _SCORE.size else b"\n")
 
 
-def _score(score: Callable[..., float], arguments: tuple[Any, ...], job: dict[str, Any], pipe: int) -> None:
+def _score(
+    score: Callable[..., float], arguments: tuple[object, ...], job: dict[str, Any], pipe: int
+) -> None:
     for name, limit in job["limits"].items():
         try:
             resource.setrlimit(getattr(resource, name), (limit, limit))
