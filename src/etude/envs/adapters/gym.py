@@ -84,7 +84,7 @@ class Gym(Env):
         return Observation(f"{opening}\n\n{text}" if opening else text, choices)
 
 
-def _make(name: str, options: dict[str, Any]) -> "gymnasium.Env[Any, Any]":
+def _make(name: str, options: dict[str, Any]) -> Any:
     if re.search(r"\.py:\w+$|^__main__:", name):
         return shared(load, name, "env.id")(**options)
     try:
