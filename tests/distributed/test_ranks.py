@@ -247,7 +247,7 @@ def test_shards_have_the_numbers_of_the_whole_model_whatever_its_files_hold(pair
         config = Path(name := saved_in(torch.float32), "config.json")
         config.write_text(config.read_text().replace("float32", "bfloat16"))
     else:  # Gemma scales its embeddings by a buffer, and the other fails the self-check.
-        name = saved_in(torch.bfloat16, "gemma2" if kind == "bf16" else "lfm2")
+        name = saved_in(torch.bfloat16, "gemma2" if kind == "bf16" else "mamba")
     one, two = (group_of(ranks, "full", name, ROLES[:2], shard=True) for ranks in (Ranks(), pair))
     assert one.engine.fallback == two.engine.fallback and bool(one.engine.fallback) == (kind == "recurrent")
     torch.testing.assert_close(weights(two), weights(one), atol=0, rtol=0)

@@ -140,7 +140,7 @@ def test_an_update_has_the_memory_of_the_trained_layers_and_the_frozen_ones_surv
     whole, frozen, generation = sum(x.nbytes for x in store.tensors), store.layers[0].keys, store.generation
     assert engine.logprobs(ACTOR, [first]) and store.generation == generation
     Learner(engine, [Role(ACTOR)], 1e-3).gradient(UPDATE)  # The weights keep their version.
-    assert [len(layer.keys) for layer in store.layers] == [store.capacity, 0, 0] and not len(
+    assert [len(layer.keys) for layer in store.layers.values()] == [store.capacity, 0, 0] and not len(
         store.last_hidden
     )
     store.reserve()

@@ -79,7 +79,7 @@ def assert_as_afresh(chat, each_history, tools=(), thinking=False):
     """Returns how many of them the template took."""
     taken = 0
     for messages in each_history:
-        afresh = Prompts(chat.renderer, chat._encoder, chat.vision)
+        afresh = Prompts(chat.renderer, chat._encoder, chat.images)
         ids = outcome(chat.prompt, messages, tools, thinking)
         assert ids == outcome(afresh.ids, messages, tools, thinking)
         taken += isinstance(ids, TokenIds)

@@ -143,19 +143,19 @@ def test_a_small_cache_evicts_and_gives_the_same_replies():
         tiny.sample(small, [tiny.ask("z" * 100)])
 
 
-@pytest.mark.parametrize("family", ["mamba", "lfm2"])
-def test_a_recurrent_model_falls_back_and_trains(family, capsys):
-    etude.train(**small_run("run", **{"model.name": tiny.model(family), "env.free": True}))
-    assert "plain path" in capsys.readouterr().err
+def test_a_model_that_cannot_run_as_a_tree_falls_back_and_trains(capsys):
+    etude.train(**small_run("run", **{"model.name": tiny.model("mamba"), "env.free": True}))
+    assert "stock path" in capsys.readouterr().err
     for step in lines("run/metrics.jsonl"):
         assert step["updates"] == 2 and step["grad_norm"] > 0 and step["gap"] < 1e-4
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_self_check_finds_recurrence_that_no_config_declares(precision, monkeypatch):
-    monkeypatch.setattr(self_check, "_check_config", lambda model: None)
-    monkeypatch.setattr(self_check, "_check_layers", lambda model, tree: None)
-    assert "outside attention" in tiny.engine(tiny.model("lfm2"), hardware={"precision": precision}).fallback
+    monkeypatch.setattr("etude.engine.forward.hf_forward.recurrent_modules", lambda layers: [])
+    assert (
+        "outside the attention" in tiny.engine(tiny.model("lfm2"), hardware={"precision": precision}).fallback
+    )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -164,7 +164,7 @@ def test_the_self_check_finds_wrong_logits(precision, monkeypatch):
     right = tree_runner.output_logits
     monkeypatch.setattr(tree_runner, "output_logits", lambda *given: 1.5 * right(*given))
     engine = tiny.engine(hardware={"precision": precision})
-    assert engine.runner.name == "plain" and "differ" in engine.fallback
+    assert engine.runner.name == "stock" and "differ" in engine.fallback
 
 
 def test_a_bug_in_the_fast_runner_is_named_and_on_cuda_is_an_error(monkeypatch):

@@ -21,7 +21,7 @@ from etude.engine.settings import ModelSettings
 from etude.engine.text.chat import Chat
 from etude.engine.text.schemas import inlined
 from etude.envs.tools.functions import Function
-from tests.engine.test_templates import FOLDER, QUESTION, TOOLS, chat_of
+from tests.engine.test_templates import QUESTION, TEMPLATES, TOOLS, chat_of
 
 
 def find(word: str, pages: list[int], how: Literal["all", "any"] | None = None, most: int | float = 3) -> str:
@@ -86,7 +86,7 @@ def test_the_supplied_form():
 
 
 def test_without_tools_a_supplied_template_writes_what_the_models_own_does():
-    own = (FOLDER / "smollm2.jinja").read_text("utf-8")
+    own = (TEMPLATES / "smollm2.jinja").read_text("utf-8")
     render, messages = chat_of("smollm2").tokenizer.apply_chat_template, [*QUESTION, *QUESTION]
     assert render(messages, tokenize=False) == render(messages, tokenize=False, chat_template=own)
 

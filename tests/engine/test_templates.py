@@ -1,15 +1,12 @@
 """Under every chat template that TRL bundles: a turn is trained as the template writes it, and read back."""
 
 import functools
-import importlib.util
 import random
-import re
-from pathlib import Path
 
 import jsonschema
 import numpy as np
 import pytest
-import tiny
+from families import TEMPLATES, tokenizer_for
 from sweeps import sweep
 
 from etude.core.calls import ToolCall
@@ -22,7 +19,6 @@ from etude.engine.text.template import SAMPLE_TOOLS, Template, said
 from etude.engine.text.tokenize_turn import tokens_of
 from etude.utils.errors import RunError
 
-FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 # One of each way to lay out a turn or a call. The others are variants of these, in the slow part.
 _FAMILIES = """
 cohere2 deepseek_r1_distill deepseekv3 deepseekv3_v5 deepseekv4_1_flash gemma4_v10 gemma4_v7 glm4_7 glm4moe
@@ -30,10 +26,7 @@ gptoss idefics3 inkling laguna lfm2_2_5 lfm2_2_5_v3 llama3_1 mistral mistral_lar
 nemotron_3_nano olmo3_instruct olmo3_think phi4_mini qwen2_5 qwen3 qwen3_5_nothink qwen3_6 qwen3_coder_v2
 smollm2
 """
-NAMES = sweep(sorted(file.stem for file in FOLDER.glob("*.jinja")), _FAMILIES.split())
-CONTROL = re.compile(
-    r"<\|[^<>\s]+>|<[^<>\s]+\|>|<\uff5c[^<>\uff5c]+\uff5c>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>|</s>|</assistant>"
-)
+NAMES = sweep(sorted(file.stem for file in TEMPLATES.glob("*.jinja")), _FAMILIES.split())
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -84,11 +77,7 @@ TALKED = (*QUESTION, {"role": "assistant", "content": "Where?"}, {"role": "user"
 
 @functools.cache
 def chat_of(name, **arguments):
-    """On single bytes, with a control token for each mark that looks like one."""
-    source = (FOLDER / f"{name}.jinja").read_text("utf-8")
-    tokenizer = tiny.tokenizer(source)
-    marks = [mark for mark in CONTROL.findall(source) if not re.search(r"['{+]|DSML", mark)]
-    tokenizer.add_special_tokens({"bos_token": "<|bos|>", "extra_special_tokens": sorted(set(marks))})
+    tokenizer = tokenizer_for(name)
     if len(name) % 2:
         tokenizer.add_tokens(["<think>", "</think>"])
     return Chat(tokenizer, arguments)
@@ -154,7 +143,7 @@ def test_a_turn_is_written_as_the_template_writes_it_and_read_back(name):
             compared += 1
             assert whole.startswith(chat.decode(prompt + ids[:-1]))
     assert compared or chat.renderer.turn.begun
-    own = Template(chat.tokenizer, (FOLDER / f"{name}.jinja").read_text("utf-8"), {}, inlines=False)
+    own = Template(chat.tokenizer, (TEMPLATES / f"{name}.jinja").read_text("utf-8"), {}, inlines=False)
     if own.shows("4321", [said(calls=[("ship", {"count": 4321})])], SAMPLE_TOOLS):
         assert "etude_writes_calls = True" not in chat.tokenizer.chat_template
 

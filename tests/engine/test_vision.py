@@ -23,6 +23,7 @@ from etude.collect.scripted import ScriptedSampler
 from etude.core.images import clean_images, in_parts, opened, parts_of, url_of
 from etude.core.policy import ACTOR, Request
 from etude.core.task import Task
+from etude.engine.model.vision import vision_of
 from etude.envs.screens.steps import Label, rule_reward
 from etude.serve.calls import Refusal, conversation
 from etude.view.library import Library
@@ -67,7 +68,9 @@ def test_log_probabilities_are_those_of_transformers_given_the_pixels():
     ids = [
         stock.config.image_token_id if token < 0 else token for token in tokens.prompt_ids + tokens.reply_ids
     ]
-    pixels = engine.chat.vision.processor([[opened(A), opened(B)]], return_tensors="pt")
+    pixels = engine.chat.images._processor.image_processor(
+        [[opened(A), opened(B)]], do_image_splitting=False, return_tensors="pt"
+    )
     assert ids.count(stock.config.image_token_id) == 8
     logprobs = stock(torch.tensor([ids]), **pixels).logits[0, len(tokens.prompt_ids) - 1 :].log_softmax(-1)
     assert logprobs[range(4), list(tokens.reply_ids)].tolist() == pytest.approx(tokens.logprobs, abs=1e-4)
@@ -83,7 +86,7 @@ def test_the_paths_agree_with_images_in_the_tree_and_each_is_encoded_once(settin
     turns, expected = ([reply.tokens for reply in tiny.sample(engine, REQUESTS)] for engine in (tree, plain))
     assert [turn.reply_ids for turn in turns] == [turn.reply_ids for turn in expected]
     torch.testing.assert_close(outcome(tree, turns), outcome(plain, turns), atol=1e-4, rtol=1e-3)
-    assert tree.chat.vision.encoded == 3
+    assert vision_of(tree.roles.models()[0]).encoded == 3
     assert not any(w.grad is not None for name, w in tree.weights[ACTOR].items() if "vision" in name)
 
 
@@ -167,7 +170,7 @@ def test_a_captured_agent_trains_on_the_pictures_that_it_sends():
 
 
 def test_a_model_that_cannot_see_says_so():
-    with pytest.raises(etude.RunError, match="only a local SmolVLM"):
+    with pytest.raises(etude.RunError, match="only a local vision-language model"):
         etude.train(**small_run("run", **{"env.name": Lamp}))
 
 

@@ -26,7 +26,7 @@ TEMPLATE = (
 )
 VOCABULARY = 262
 
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -55,11 +55,11 @@ _FAMILIES = {
     "mamba": {"state_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
 }
-_HOME = Path(tempfile.mkdtemp(prefix="etude-tiny-"))
-atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
+HOME = Path(tempfile.mkdtemp(prefix="etude-tiny-"))
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 
 
-def tokenizer(template=TEMPLATE):
+def tokenizer(template=TEMPLATE, **options):
     """Single bytes and the one merge `ab`. Padding is the end-of-turn token, which is not end of text."""
     words = [*CONTROL, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
     backend = Tokenizer(models.BPE({word: n for n, word in enumerate(words)}, [("a", "b")]))
@@ -67,7 +67,7 @@ def tokenizer(template=TEMPLATE):
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(CONTROL)
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|eos|>", pad_token="<|end|>", chat_template=template
+        tokenizer_object=backend, eos_token="<|eos|>", pad_token="<|end|>", chat_template=template, **options
     )
 
 
@@ -75,10 +75,10 @@ def tokenizer(template=TEMPLATE):
 def model(family="llama", template=TEMPLATE, **config):
     """The folder of a saved model."""
     torch.manual_seed(0)
-    settings = transformers.AutoConfig.for_model(family, **{**_SIZES, **_FAMILIES.get(family, {}), **config})
+    settings = transformers.AutoConfig.for_model(family, **{**SIZES, **_FAMILIES.get(family, {}), **config})
     built = transformers.AutoModelForCausalLM.from_config(settings)
     built.generation_config.update(do_sample=True, top_k=1, repetition_penalty=1.3)
-    folder = tempfile.mkdtemp(dir=_HOME)
+    folder = tempfile.mkdtemp(dir=HOME)
     built.save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
     return folder
@@ -99,7 +99,7 @@ def seeing_model():
     words.add_special_tokens(
         {"extra_special_tokens": ["<image>", "<fake_token_around_image>", "<global-img>"]}
     )
-    text = {**_SIZES, "model_type": "llama", "vocab_size": len(words), "max_position_embeddings": 16384}
+    text = {**SIZES, "model_type": "llama", "vocab_size": len(words), "max_position_embeddings": 16384}
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
     config = transformers.Idefics3Config(
         text_config=text,
@@ -107,7 +107,7 @@ def seeing_model():
         image_token_id=words.convert_tokens_to_ids("<image>"),
         pad_token_id=END,
     )
-    folder = tempfile.mkdtemp(dir=_HOME)
+    folder = tempfile.mkdtemp(dir=HOME)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     words.save_pretrained(folder)
     Path(folder, "preprocessor_config.json").write_text('{"image_processor_type": "Idefics3ImageProcessor"}')

@@ -1,4 +1,4 @@
-"""`etude train --dry-run`: the recipe as it would run, each stage's prompt, and each device's memory."""
+"""`etude train --dry-run`: the recipe as it would run, the model's path, the prompts and the memory."""
 
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,22 @@ def run_dry(recipe_name: str | Path | None, resume: Path | None, overrides: RawS
     except UsageError as error:
         progress.warn(f"There is no estimate of memory. {error}")
         memory = None
-    return {"recipe": recipe.to_raw(), "prompts": _prompts(plan, progress), "memory": memory}
+    return {
+        "recipe": recipe.to_raw(),
+        "model": _model(plan, progress),
+        "prompts": _prompts(plan, progress),
+        "memory": memory,
+    }
+
+
+def _model(plan: Plan, progress: Progress) -> dict[str, str | None] | None:
+    from etude.commands.model_summary import summary_of
+
+    try:
+        return summary_of(plan.recipe.model, plan.recipe.hardware)
+    except EtudeError as error:
+        progress.warn(f"There is nothing to say of the model. {error}")
+        return None
 
 
 def _prompts(plan: Plan, progress: Progress) -> list[dict[str, str]]:
@@ -54,8 +69,20 @@ def _prompts(plan: Plan, progress: Progress) -> list[dict[str, str]]:
 
 
 def describe_dry_run(found: dict[str, Any]) -> str:
-    """TOML, with the prompts and the estimate as comments."""
+    """TOML, with all but the recipe as comments."""
     lines = []
+    if model := found["model"]:
+        because = f", because {model['reason']}" if model["reason"] else ""
+        lines += [
+            printable(
+                f"{model['class']} should take the {model['path']} path{because}. Its self-check decides."
+            ),
+            f"  A thought: {model['thought']!r}"
+            if model["thought"]
+            else "  Its template has no marks for a thought.",
+            f"  A call, by {model['calls_from']}: {model['call']!r}",
+            "",
+        ]
     for prompt in found["prompts"]:
         lines.append(printable(f"{prompt['method']}, on {prompt['source']}. {OPEN}This{CLOSE} is trained."))
         lines += [f"  {line}" for line in printable_lines(prompt["text"]).splitlines()]

@@ -45,6 +45,8 @@ def run_export(
         notes = {
             "speakers": speakers,
             "image_size": model.image_size,
+            "image_tiles": model.image_tiles,
+            "load_as": model.load_as,
             "base_model": model.name,
             "step": step_of(saved),
             "env": masked_settings(settings["env"]),

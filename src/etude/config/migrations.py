@@ -6,7 +6,7 @@ from etude.methods import METHODS
 
 # What runs did before format 3, where a recipe had no setting for it.
 _BEFORE_3 = {
-    "model": {"chat_format": "plain"},
+    "model": {"chat_format": "plain", "lora_experts": False, "load_as": "causal_lm", "image_tiles": False},
     "optim": {"schedule": "constant", "warmup_steps": 0, "max_kl": 0.0, "min_minibatch": 1},
     "eval": {"question": []},
     "agent": {"hide_tools": []},

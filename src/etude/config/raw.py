@@ -99,8 +99,14 @@ def exported_with(folder: Path) -> RawSettings:
     """The settings that an export records: of its model, and of the agent and environment of its run."""
     if not (folder / "etude.json").is_file():
         return {}
-    notes = {"chat_format": "plain", **files.read_json(folder / "etude.json")}
-    model = {key: notes.get(key) for key in ("chat_format", "template_args", "choices", "image_size")}
+    notes = {
+        "chat_format": "plain",
+        "load_as": "causal_lm",
+        "image_tiles": False,
+        **files.read_json(folder / "etude.json"),
+    }
+    keys = ("chat_format", "template_args", "choices", "load_as", "image_size", "image_tiles")
+    model = {key: notes.get(key) for key in keys}
     return merge({}, {"model": model, "env": notes.get("env"), "agent": notes.get("agent")})
 
 

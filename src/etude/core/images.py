@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MAX_BYTES, MAX_PIXELS, MAX_IMAGES = 10 * 2**20, 25_000_000, 16
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _PLACE_BITS = 12
+MAX_PATCHES = 2**_PLACE_BITS
 
 
 def clean_images(images: Iterable[object] | None) -> tuple[str, ...]:

@@ -15,7 +15,8 @@ from etude.engine.device.memory_plan import ALONE, Share, plan_memory
 from etude.engine.forward.packing import Ids
 from etude.engine.forward.padded_runner import PaddedRunner
 from etude.engine.forward.runner import ModelRunner, Packs, Positions
-from etude.engine.forward.self_check import choose_runner
+from etude.engine.forward.self_check import choose_runner, choose_stock
+from etude.engine.forward.stock_runner import StockRunner
 from etude.engine.forward.tree_runner import TreeRunner
 from etude.engine.model.roles import Roles
 from etude.engine.parallel.fsdp import ShardedRunner, Shards
@@ -47,7 +48,7 @@ class Backbone:
         self.roles, self.context_limit = roles, context_limit
         self.state_size: int = model.get_output_embeddings().weight.shape[1]
         self.shards = Shards(roles, hardware, shard_over) if shard_over else None
-        frozen = 0 if shard_over or settings.path == "plain" else roles.frozen_layers()
+        frozen = 0 if shard_over or settings.path in ("stock", "plain") else roles.frozen_layers()
         job = "learning" if shard_over else job
         self.memory = plan_memory(model, roles, hardware, settings, job, share, frozen)
         hardware, budget = replace(hardware, cache_bytes=self.memory.cache_bytes), self.memory.pack_tokens
@@ -57,11 +58,15 @@ class Backbone:
             flex = settings.path == "auto" and hardware.device.type == "cuda" and job in ("both", "learning")
             # A fused module holds on to its weight, which FSDP replaces for each pass.
             choose = partial(choose_runner, model, hardware, budget, frozen, flex, not shard_over)
+            if settings.path == "stock":
+                choose = partial(choose_stock, model, hardware, budget)
             self.runner, self.fallback = self.shards.gathering(model, choose) if self.shards else choose()
         self.releases: list[Callable[[], bool]] = []
         # On a CPU an update's passes are small, and fresh pages would be slow.
         if isinstance(self.runner, TreeRunner) and hardware.device.type != "cpu":
             self.releases.append(partial(_release, self.runner))
+        elif isinstance(self.runner, StockRunner) and hardware.device.type != "cpu":
+            self.releases.append(self.runner.release)
         if job == "learning":
             self.make_room()
         if self.shards and shard_over:

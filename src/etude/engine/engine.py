@@ -26,6 +26,7 @@ from etude.engine.forward.tree_runner import TreeRunner
 from etude.engine.logprobs.scorer import Scorer, inputs_of
 from etude.engine.model.checkpoint_io import ShardSpec
 from etude.engine.model.loading import context_limit, load_model
+from etude.engine.model.lora_targets import describe_adapted
 from etude.engine.model.multi_lora import MultiLora
 from etude.engine.model.roles import Adapters, build_roles
 from etude.engine.parallel.ranks import Ranks
@@ -96,8 +97,6 @@ class Engine:
         shards = shard_over.size if shard_over else None
         base, self.chat = load_model(model, dtype, self.hardware.device, shards)
         self.context_limit, self.width = context_limit(base, model), base.get_input_embeddings().embedding_dim
-        if shard_over and self.chat.vision:
-            raise UsageError("A vision-language model cannot be sharded. Set hardware.shard=false.")
         built = build_roles(base, model, roles, seed, to_shard=bool(shard_over))
         return Backbone(
             base,
@@ -116,6 +115,15 @@ class Engine:
             return None
         self.runner.cache.multi_lora = MultiLora(self.adapters, self.bodies)
         return self.runner.cache.multi_lora
+
+    def describe_trained(self) -> str:
+        """Which of the model's modules the roles train."""
+        weights = [weight for own in self.roles.trained.values() for weight in own.values()]
+        if not weights:
+            return "none of the model's own modules"
+        if not self.adapters:
+            return "all weights" + (" but the vision encoder's" if self.chat.images else "")
+        return f"adapters on {describe_adapted(self.roles.models()[0], weights)}"
 
     def whole(self, role: str) -> Iterator[tuple[str, Tensor]]:
         """The role's trained weights, each with all its rows. With shards, every rank must take part."""

@@ -52,14 +52,28 @@ class ModelSettings(Settings):
     lora_modules: list[str] | None = Field(
         default=None,
         min_length=1,
-        description="The modules to adapt, such as `q_proj`. By default all linear ones",
+        description="The modules to adapt, such as `q_proj`. By default all linear ones, and `experts`",
+    )
+    lora_experts: bool = Field(
+        default=True, description="Adapts the routed experts too. Those that a token visits share the rank"
+    )
+    load_as: Literal["checkpoint", "causal_lm"] = Field(
+        default="checkpoint",
+        description="A multimodal model loads whole, or for text alone if Transformers has such a class",
+    )
+    train_connector: bool = Field(
+        default=False, description="Also trains what maps the vision encoder's output into the language model"
     )
     choices: Literal["trie", "sum", "per_word"] = Field(
         default="trie",
         description="A listed choice is picked token by token, or whole by its log-probability",
     )
     image_size: PositiveInt | None = Field(
-        default=None, description="The edge that images are resized to. By default the model's"
+        default=None, description="The longest edge that an image may have. By default the model's"
+    )
+    image_tiles: bool = Field(
+        default=True,
+        description="SmolVLM sees an image that is larger than a tile in several, and not in one",
     )
     chat_format: Literal["template", "plain"] = Field(
         default="template",
@@ -121,9 +135,9 @@ class HardwareSettings(Settings):
     threads: int | None = Field(
         None, ge=1, le=MAX_THREADS, description="CPU threads. By default PyTorch's choice"
     )
-    path: Literal["auto", "blocks", "plain"] = Field(
+    path: Literal["auto", "blocks", "stock", "plain"] = Field(
         "auto",
-        description="The attention backend. `blocks` is without Flex or Triton, `plain` the reference",
+        description="`blocks` is without Flex or Triton, `stock` without trees, and `plain` the reference",
     )
     pack_tokens: PositiveInt | None = Field(
         None, description="Tokens in a micro-batch: 1024, or by free memory on a GPU. It halves on demand"

@@ -13,9 +13,10 @@ from etude.engine.model.loading import (
     load_language_model,
     load_tokenizer,
     loading,
+    sees,
 )
 from etude.engine.model.roles import Copies
-from etude.engine.model.vision import VISION_MODELS
+from etude.engine.model.vision import refuse_images
 from etude.engine.settings import HardwareSettings, ModelSettings
 from etude.utils.errors import UsageError
 
@@ -33,6 +34,8 @@ def load_teacher(
         with torch.random.fork_rng():
             torch.manual_seed(0)
             model.resize_token_embeddings(rows)
+    if sees(load_config(actor), actor):
+        refuse_images(model, f"The role {role.name!r} has a model of its own, which cannot score images.")
     roles = Copies(model, own, [role])
     teacher = Backbone(model, roles, context_limit(model, own), hardware, settings, job="learning")
     if teacher.fallback:
@@ -44,8 +47,6 @@ def load_teacher(
 
 def _require_same_tokens(role: Role, own: ModelSettings, actor: ModelSettings) -> None:
     refusal = f"The role {role.name!r} cannot score the tokens of {actor.name} with {own.name}"
-    if any(load_config(each).model_type in VISION_MODELS for each in (own, actor)):
-        raise UsageError(f"{refusal}: neither may be a vision-language model.")
     ours, theirs = load_tokenizer(actor).get_vocab(), load_tokenizer(own).get_vocab()
     if differing := sorted({token for token, _ in ours.items() ^ theirs.items()}):
         raise UsageError(

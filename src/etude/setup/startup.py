@@ -116,5 +116,9 @@ def remember_replies(recipe: Recipe, runner: Runner, helpers: dict[str, Sampler 
 
 def report_fallback(engine: "Engine", progress: Progress) -> None:
     if engine.fallback:
-        how = "the plain path" if engine.runner.name == "plain" else "a simpler form of the tree path"
+        how = (
+            f"the {name} path"
+            if (name := engine.runner.name) in ("stock", "plain")
+            else "a simpler form of the tree path"
+        )
         progress.warn(f"This model runs on {how}, which is slower, because {engine.fallback}.")

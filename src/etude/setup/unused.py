@@ -55,8 +55,9 @@ def _rules(recipe: Recipe, given: Collection[str]) -> Iterator[Rule]:
         yield "model.adapter", _other_than_the_adapters(recipe), "a starting adapter keeps its own shape"
     if Path(model.name).is_dir():
         yield "model.name", ("model.revision",), "the model is a folder"
-    if "model.image_size" in given and model.image_size and not _sees(recipe):
-        yield "model.name", ("model.image_size",), "the model reads no images"
+    for_images = tuple(f"model.{key}" for key in ("image_size", "train_connector") if getattr(model, key))
+    if any(key in given for key in for_images) and not _sees(recipe):
+        yield "model.name", for_images, "the model reads no images"
     if not recipe.has_env:
         yield "env.name", _EVALUATION, "there is no env to play in"
     if recipe.env.workers and recipe.env.isolate is False:
@@ -95,10 +96,9 @@ def _other_than_the_adapters(recipe: Recipe) -> tuple[str, ...]:
 
 
 def _sees(recipe: Recipe) -> bool:
-    from etude.engine.model.loading import load_config
-    from etude.engine.model.vision import VISION_MODELS
+    from etude.engine.model.loading import load_config, sees
 
-    return load_config(recipe.model).model_type in VISION_MODELS
+    return sees(load_config(recipe.model), recipe.model)
 
 
 def _unknown_to_the_template(recipe: Recipe) -> str | None:

@@ -95,12 +95,14 @@ class Session:
             self._trainer.load(saved[max(saved)])
         folder.rewind(self._step)
         hardware = {**engine.hardware.describe(), "learners": engine.ranks.size}
-        folder.note(state="running", error=None, hardware=hardware, path=engine.runner.name)
+        trains = engine.describe_trained()
+        folder.note(state="running", error=None, hardware=hardware, path=engine.runner.name, trains=trains)
         if weight_sync := self._trainer.samplers.weight_sync:
             weight_sync.folder = folder.path / f"{files.PARTIAL}served"
         self._sinks = Trackers(self._recipe.sinks, folder, self._step, self._progress.warn)
         try:
             self._progress.begin(self._recipe, folder, self._step)
+            self._progress.say(f"It trains {trains}")
             with files.writing(folder.path), explaining_memory():
                 self._evaluate_if_due()
                 with self._holding_interrupts:

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from etude.engine.device.capacity import HOST, empty_cache
 from etude.engine.forward.runner import ModelRunner
-from etude.engine.model.loading import decoder_layers
+from etude.engine.model.layers import active_experts, decoder_layers, expert_weights
 from etude.engine.model.roles import Roles
 from etude.utils.errors import RunError
 
@@ -45,12 +45,18 @@ def layer_bytes(model: PreTrainedModel) -> int:
 def _layer_widths(model: PreTrainedModel) -> list[int]:
     """Adapters are left out, since they keep no more than their layers' own inputs."""
     return [
-        sum(_width(module) for name, module in layer.named_modules() if "lora_" not in name)
+        sum(
+            _width(module, active_experts(model))
+            for name, module in layer.named_modules()
+            if "lora_" not in name
+        )
         for layer in decoder_layers(model)
     ]
 
 
-def _width(module: torch.nn.Module) -> int:
+def _width(module: torch.nn.Module, active: int) -> int:
+    if experts := expert_weights(module):
+        return active * sum(sum(weight.shape[1:]) for weight in experts.values())
     if isinstance(module, torch.nn.Linear):
         return module.in_features + module.out_features
     return sum(module.weight.shape) if isinstance(module, Conv1D) else 0

@@ -10,7 +10,8 @@ from etude.engine.device.cache_size import IDLE_CACHE_BYTES, Job, gpu_cache_byte
 from etude.engine.device.capacity import GIB, require_room
 from etude.engine.device.hardware import choose_device, has_bf16
 from etude.engine.logprobs.distribution import CHUNK_ROWS
-from etude.engine.model.loading import count_parameters, decoder_layers, empty_model, load_config
+from etude.engine.model.layers import decoder_layers, expert_weights
+from etude.engine.model.loading import count_parameters, empty_model, load_config
 from etude.engine.model.roles import Adapters
 from etude.engine.settings import HardwareSettings, ModelSettings
 
@@ -37,6 +38,8 @@ class MemoryEstimate:
             self._model = empty_model(load_config(settings), settings)
             self.parameters, self._layer = _count(self._model), _count(decoder_layers(self._model)[0])
             self._in_layers = _count(decoder_layers(self._model))
+            experts = (w for module in self._model.modules() for w in expert_weights(module).values())
+            self._in_experts = sum(weight.numel() for weight in experts)
             self._full, self._frozen, self._adapter = settings.train == "full", 0, 0
             if not self._full:
                 # A starting adapter is taken to have the recipe's rank and layers.
@@ -94,9 +97,10 @@ class MemoryEstimate:
         if self._full:
             untrained = any(role.has_body and not role.trained for role in roles)
             return self.parameters * (trained_width * trained + untrained_width * untrained)
-        in_layers = self._in_layers * (NF4_BYTES if self._settings.quantization else self._width)
+        # bitsandbytes rounds linear layers only, and so no routed experts.
+        rounded = self._in_layers - self._in_experts if self._settings.quantization else 0
         return int(
-            in_layers + (self.parameters - self._in_layers) * self._width + 4 * self._adapter * trained
+            rounded * NF4_BYTES + (self.parameters - rounded) * self._width + 4 * self._adapter * trained
         )
 
 

@@ -15,7 +15,7 @@ from etude.engine.device.cache_size import (
 )
 from etude.engine.device.capacity import GIB, free_memory, memory_of
 from etude.engine.device.hardware import Hardware
-from etude.engine.model.loading import decoder_layers
+from etude.engine.model.layers import decoder_layers
 from etude.engine.model.roles import Roles
 from etude.engine.settings import HardwareSettings
 

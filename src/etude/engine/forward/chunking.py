@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from etude.engine.device.budget import activation_bytes
 from etude.engine.device.hardware import Hardware
 from etude.engine.forward.packing import Span
-from etude.engine.model.loading import decoder_layers
 
 # Only on CUDA does the budget follow from memory. Elsewhere each of its tokens stands for this much, which
 # is 4 GiB at the default. A fixed figure lets a run resume exactly, whatever is free then.
@@ -34,17 +33,22 @@ class Chunking:
     def of(cls, model: PreTrainedModel, hardware: Hardware, frozen: int) -> Self:
         config = model.config.get_text_config()
         activations = activation_bytes(model, frozen, hardware.recompute)
-        heads = config.num_attention_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        numbers = 2 * width * (getattr(config, "num_key_value_heads", None) or heads)
+        numbers = sum(map(_keys_and_values, list(config.per_layer_config)[frozen:]))
         # Keys and values, the copy that attention saves, and their fp32 gradients.
-        held = numbers * (len(decoder_layers(model)) - frozen) * (2 * hardware.dtype.itemsize + 4)
+        held = numbers * (2 * hardware.dtype.itemsize + 4)
         spare = 0 if hardware.device.type == "cuda" else BUDGET_TOKEN_BYTES // activations
         return cls(max(2, spare), activations, held)
 
     def applies(self, length: int, budget: int) -> bool:
         """Where layers are recomputed, chunks may take more memory than they save."""
         return length > self.budgets * budget and self.held_bytes < self.activation_bytes
+
+
+def _keys_and_values(config: PreTrainedConfig) -> int:
+    """How many numbers an attention layer holds for a token."""
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return 2 * width * (getattr(config, "num_key_value_heads", None) or heads)
 
 
 def spans_between(spans: Sequence[Span], first: int, end: int) -> list[Span]:

@@ -1,13 +1,15 @@
 """Runs a Transformers model's own layers over a tree: the frozen ones, or those above them.
 
 The model's loop, and what it prepares for its layers, stay its own. For the length of a pass its attention
-is ours, its fused modules are switched on, and a layer that is skipped or recomputed has another `forward`.
+is ours, its fused modules are switched on, and a module that is recurrent, skipped or recomputed has another
+`forward`.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,24 +18,35 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from etude.engine.device.hardware import Hardware
-from etude.engine.device.transfer import to_device
+from etude.engine.forward.model_inputs import tree_inputs
+from etude.engine.forward.recurrent import Recurrence
 from etude.engine.kernels.attention.layout import IMPLEMENTATION, Layout
 from etude.engine.kernels.fused_modules import Overrides, fuse
 from etude.engine.kernels.projection import Casts, Switch
-from etude.engine.model.loading import decoder_layers
+from etude.engine.model.layers import decoder_layers, has_experts, recurrent_modules
 
-# A tensor must be on the device already.
-TokenIds = Sequence[int] | np.ndarray | Tensor
+TokenIds = Sequence[int] | np.ndarray
+# Where a layer of Gemma 4 leaves the keys and values that later layers reuse.
+_SHARED = "shared_kv_states"
 
 
 class _Reached(Exception):
     """Carries the frozen layers' output out of the model's loop."""
 
 
-class _Parts(NamedTuple):
+@dataclass
+class _Parts:
+    """The frozen layers' pass finds out the rest: how many `outputs` a layer has if they are a tuple, and a
+    token's worth of each of the keys and values that they leave `shared`.
+    """
+
     layers: list[torch.nn.Module]
     config: PreTrainedConfig
     switch: Switch
+    recurrent: list[torch.nn.Module]
+    narrowed: torch.nn.Module | None
+    outputs: int | None = None
+    shared: dict[str, list[Tensor]] = field(default_factory=dict)
 
 
 class TreeForward:
@@ -67,13 +80,24 @@ class TreeForward:
 
     @torch.no_grad()
     def frozen_states(self, model: PreTrainedModel, tokens: TokenIds, layout: Layout) -> Tensor:
-        def stop(states: Tensor, *args: object, **kwargs: object) -> None:
-            raise _Reached(states)
+        """A token's row has their output, then the keys and values that they share with later layers."""
+        parts = self._parts(model)
 
+        def note(layer: torch.nn.Module, inputs: object, output: object) -> None:
+            parts.outputs = len(output) if isinstance(output, tuple) else None
+
+        def stop(states: Tensor, *args: object, **kwargs: Any) -> None:
+            shared = kwargs.get(_SHARED) or {}
+            parts.shared = {kind: [x[0, :, 0].clone() for x in pair] for kind, pair in shared.items()}
+            rows = [x[0].transpose(0, 1).flatten(1) for pair in shared.values() for x in pair]
+            raise _Reached(torch.cat([states[0], *rows], dim=1) if rows else states[0])
+
+        overrides = _recurrent(parts, layout) | {parts.layers[self.frozen]: stop}
         try:
-            self._forward(model, tokens, layout, {self._parts(model).layers[self.frozen]: stop})
+            with parts.layers[0].register_forward_hook(note):
+                self._forward(model, tokens, layout, overrides)
         except _Reached as reached:
-            return reached.args[0][0]
+            return reached.args[0]
         raise AssertionError("the model skipped a layer")
 
     def last_hidden(
@@ -87,18 +111,19 @@ class TreeForward:
         """Of the distinct `rows`, given the output of the frozen layers if there are any."""
         parts = self._parts(model)
         layers = parts.layers
-        overrides: Overrides = {}
-        if frozen_states is not None:
-            skipped = frozen_states[None]
-            overrides.update(dict.fromkeys(layers[: self.frozen], lambda *args, **kwargs: skipped))
+        overrides = _recurrent(parts, layout)
         # Nothing reads the last layer's output for the other tokens.
-        if self.fused and len(rows) < len(tokens) and (mlp := getattr(layers[-1], "mlp", None)):
-            overrides[mlp] = partial(_only, rows, mlp.forward)
+        if self.fused and len(rows) < len(tokens) and parts.narrowed:
+            overrides[parts.narrowed] = partial(_only, rows, parts.narrowed.forward)
         if self._hardware.recompute and torch.is_grad_enabled():
             inner = dict(overrides)
             for layer in layers[self.frozen :]:
                 again = partial(_run, partial(type(layer).forward, layer), parts, inner)
                 overrides[layer] = partial(checkpoint, again, use_reentrant=False)
+        if frozen_states is not None:
+            first = layers[self.frozen]
+            overrides[first] = partial(_resume, parts, frozen_states, overrides.get(first, first.forward))
+            overrides.update(dict.fromkeys(layers[: self.frozen], partial(_skip, parts.outputs)))
         self.computed += len(tokens)
         return self._forward(model, tokens, layout, overrides).index_select(0, rows)
 
@@ -106,23 +131,49 @@ class TreeForward:
         if model not in self._models:
             layers = decoder_layers(model)
             switch = fuse(layers) if self.fused else Switch()
-            self._models[model] = _Parts(list(layers), model.config.get_text_config(), switch)
+            mlp = getattr(layers[-1], "mlp", None)
+            narrowed = mlp if mlp and not has_experts(mlp) else None
+            config = model.config.get_text_config()
+            self._models[model] = _Parts(list(layers), config, switch, recurrent_modules(layers), narrowed)
         return self._models[model]
 
     def _forward(
         self, model: PreTrainedModel, tokens: TokenIds, layout: Layout, overrides: Overrides
     ) -> Tensor:
-        if not isinstance(tokens, Tensor):
-            tokens = to_device(np.array(tokens, np.int64), self._hardware.device)
         casts = self._casts if self._sampling else None
         with _overriding(self._parts(model), overrides, casts), self._hardware.autocast():
-            output = model.base_model(
-                input_ids=tokens[None],
-                position_ids=layout.positions[None],
-                use_cache=False,
-                etude_layout=layout,
-            )
+            inputs = tree_inputs(model, np.asarray(tokens, np.int64), layout)
+            output = model.base_model(**inputs, use_cache=False, etude_layout=layout)
         return output.last_hidden_state.squeeze(0)
+
+
+def _recurrent(parts: _Parts, layout: Layout) -> Overrides:
+    if not parts.recurrent:
+        return {}
+    recurrence = Recurrence(layout.spans, layout.states)
+    return {module: partial(recurrence.run, module) for module in parts.recurrent}
+
+
+def _skip(outputs: int | None, states: Tensor, *args: object, **kwargs: object) -> object:
+    return states if outputs is None else (states, *[None] * (outputs - 1))
+
+
+def _resume(
+    parts: _Parts,
+    frozen_states: Tensor,
+    forward: Callable[..., object],
+    skipped: Tensor,
+    *args: object,
+    **kwargs: Any,
+) -> object:
+    """The first layer above the frozen ones, on what they computed."""
+    if parts.shared:
+        widths = [like.numel() for pair in parts.shared.values() for like in pair]
+        frozen_states, *rows = frozen_states.split([skipped.shape[-1], *widths], dim=1)
+        for kind, pair in parts.shared.items():
+            own = (rows.pop(0).to(like).unflatten(1, like.shape) for like in pair)
+            kwargs[_SHARED][kind] = tuple(x.transpose(0, 1)[None] for x in own)
+    return forward(frozen_states.contiguous()[None], *args, **kwargs)
 
 
 def _only(rows: Tensor, forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
@@ -140,7 +191,7 @@ def _run(
 
 @contextmanager
 def _overriding(parts: _Parts, overrides: Overrides, casts: Casts | None) -> Iterator[None]:
-    _, config, switch = parts
+    config, switch = parts.config, parts.switch
     before = [(vars(module), vars(module).get("forward")) for module in overrides]
     stock = config._attn_implementation, switch.on, switch.casts
     try:

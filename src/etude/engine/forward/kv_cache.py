@@ -7,6 +7,8 @@ with the weights that computed it.
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -19,12 +21,15 @@ from etude.engine.forward.hf_forward import TreeForward
 from etude.engine.forward.kv_store import KVStore
 from etude.engine.forward.packing import Ids, Indices
 from etude.engine.forward.prefix_index import CacheFull, PrefixIndex
+from etude.engine.forward.recurrent import StateTable
 from etude.engine.forward.replay_log import ReplayLog, logged, passes_of, size_of
-from etude.engine.forward.sequence import MAX_RUNNING, RunningSequence
+from etude.engine.forward.sequence import RunningSequence
 from etude.engine.forward.slot_table import Growth, SlotTable
 from etude.engine.forward.spans import Spans
+from etude.engine.forward.state_store import StateStore
 from etude.engine.kernels.attention.layout import Layout
 from etude.engine.model.multi_lora import STRIDE, MultiLora, tagged
+from etude.engine.model.vision import vision_of
 from etude.utils.errors import RunError
 from etude.utils.sequences import common_prefix
 
@@ -36,6 +41,7 @@ class KVCache:
         self._device, self._forward = hardware.device, forward
         self.store = KVStore(model, hardware, forward)
         self.capacity = self.store.capacity
+        self._state_stores = [s for s in (self.store.lower_states, self.store.upper_states) if s is not None]
         self.multi_lora: MultiLora | None = None
         self.index = PrefixIndex(self.capacity)
         self._table = SlotTable(self.index, hardware.device if hardware.paged_attention else None)
@@ -46,6 +52,8 @@ class KVCache:
 
     def forget(self) -> None:
         self._table.clear()
+        for states in self._state_stores:
+            states.clear()
         self._weights: Hashable = None
         self._replay_log: ReplayLog = []
         self._logging = True
@@ -78,10 +86,14 @@ class KVCache:
                 self.forget()
             self._table.release_all()
             self._weights, self._stamp = (weights, self.store.generation), self._stamp + 1
+            if self.store.upper_states is not None:
+                self.store.upper_states.clear()
         with self._all_or_nothing():
             growth = self._hold(model, sequences, budget)
-            for spans in self._stale(growth.appended).chunks(budget):
-                self._run_upper_layers(model, spans)
+            for spans, states in self._passes(
+                model, self._stale(growth.appended), budget, self.store.upper_states
+            ):
+                self._run_upper_layers(model, spans, states)
         return self._read(self.store.last_hidden, growth.appended.last_slots[growth.order])
 
     def frozen_states(
@@ -110,15 +122,19 @@ class KVCache:
         batch, size = sequences[:1], len(sequences[0].ids)
         for sequence in sequences[1:]:
             size += len(sequence.ids) - common_prefix(batch[-1].ids, sequence.ids)
-            if size > self.capacity or len(batch) == MAX_RUNNING:
+            if size > self.capacity or len(batch) == self.store.max_running:
                 yield batch
                 batch, size = [], len(sequence.ids)
             batch.append(sequence)
         yield batch
 
     def _keeps(self, replay_log: ReplayLog) -> bool:
-        """Half of the slots are left for the step to come."""
-        return self._forward.frozen > 0 and 2 * size_of(replay_log) <= self.capacity
+        """Half of the slots are left for the step to come. Recurrent states are not in the log."""
+        return (
+            self._forward.frozen > 0
+            and self.store.lower_states is None
+            and 2 * size_of(replay_log) <= self.capacity
+        )
 
     def _hold(self, model: PreTrainedModel, sequences: Sequence[RunningSequence], budget: int) -> Growth:
         """Give the sequences their slots, and new slots what the frozen layers compute."""
@@ -131,8 +147,12 @@ class KVCache:
             ) from None
         slots = growth.added.slots
         self._stamps[slots] = self._last_stamps[slots] = 0
-        for spans in growth.added.chunks(budget) if self._forward.frozen else ():
-            tokens, layout, written = self._pass(spans)
+        for store in self._state_stores:
+            store.drop(slots)
+        if not self._forward.frozen:
+            return growth
+        for spans, states in self._passes(model, growth.added, budget, self.store.lower_states):
+            tokens, layout, written = self._pass(spans, states)
             self.store.frozen_states.index_copy_(
                 0, written, self._forward.frozen_states(model, tokens, layout)
             )
@@ -141,6 +161,14 @@ class KVCache:
             if self._logging and not self.index.has_evicted:
                 self._replay_log.append(logged(spans, self._table.ids))
         return growth
+
+    def _passes(
+        self, model: PreTrainedModel, spans: Spans, budget: int, states: StateStore | None
+    ) -> Iterator[tuple[Spans, StateTable | None]]:
+        vision = vision_of(model)
+        ids = self._table.ids if vision and vision.attends_both_ways else None
+        chunks = partial(Spans.chunks, budget=budget, ids=ids)
+        return zip(chunks(spans), repeat(None)) if states is None else states.passes(spans, chunks)
 
     def _stale(self, appended: Spans) -> Spans:
         """What the present weights have not computed. On any path that is a suffix."""
@@ -151,8 +179,8 @@ class KVCache:
         starts = np.minimum(starts, np.where(has_state, appended.ends, appended.ends - 1))
         return replace(appended, starts=np.maximum(starts, appended.shared))
 
-    def _run_upper_layers(self, model: PreTrainedModel, spans: Spans) -> None:
-        tokens, layout, written = self._pass(spans)
+    def _run_upper_layers(self, model: PreTrainedModel, spans: Spans, states: StateTable | None) -> None:
+        tokens, layout, written = self._pass(spans, states)
         frozen_states = self.store.frozen_states.index_select(0, written) if self._forward.frozen else None
         ends = np.cumsum(spans.sizes) - 1
         rows = to_device(ends, self._device)
@@ -169,13 +197,14 @@ class KVCache:
     def _role_numbers(self, spans: Spans) -> Indices:
         return self._table.ids[spans.table[spans.offsets]] // STRIDE
 
-    def _pass(self, spans: Spans) -> tuple[Indices, Layout, Tensor]:
+    def _pass(self, spans: Spans, states: StateTable | None) -> tuple[Indices, Layout, Tensor]:
         """The tokens of the spans, a layout that writes their keys and values, and the slots written."""
         slots = spans.slots
         tokens, written = self._table.ids[slots], to_device(slots, self._device)
         if self.multi_lora:
             tokens[spans.positions == 0] %= STRIDE
-        return tokens, Layout(spans, self._device, self.store.writing_to(written)), written
+        store = self.store.writing_to(written)
+        return tokens, Layout(spans, self._device, store, states=states, ids=self._table.ids), written
 
     def _read(self, states: Tensor, slots: Indices) -> Tensor:
         return states.index_select(0, to_device(slots, self._device))

@@ -10,12 +10,16 @@ from etude.engine.device.capacity import GIB, empty_cache
 from etude.engine.device.hardware import Hardware
 from etude.engine.forward.hf_forward import TreeForward
 from etude.engine.forward.packing import merge
+from etude.engine.forward.recurrent import StateTable
+from etude.engine.forward.sequence import MAX_RUNNING
 from etude.engine.forward.spans import Spans
+from etude.engine.forward.state_store import STATES_PER_SEQUENCE, StateStore
 from etude.engine.kernels.attention.layout import CacheWriter, Layout, Store
 from etude.utils.errors import RunError
 
 # The index takes about 30 bytes of host memory for each. A model of 0.5B fills 110 GiB with this many.
 MAX_SLOTS = 2**23
+MAX_STATES = 2**12
 
 
 class AttentionCache:
@@ -33,37 +37,51 @@ class KVStore:
     """Within the hardware's `cache_bytes`. A pass over one token gives the shapes.
 
     `windows` has each layer's sliding window, as that pass saw it. `generation` changes whenever what the
-    layers above the frozen ones have written, `last_hidden` included, is lost.
+    layers above the frozen ones have written, `last_hidden` included, is lost. Recurrent layers, frozen and
+    not, have their `lower_states` and `upper_states`, which suffice for `max_running` sequences at a time.
     """
 
     def __init__(self, model: PreTrainedModel, hardware: Hardware, forward: TreeForward) -> None:
-        self.layers: list[AttentionCache] = []
+        self.layers: dict[int, AttentionCache] = {}
 
         def note(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-            self.layers.append(AttentionCache(key, value))
+            self.layers[layer] = AttentionCache(key, value)
             return key, value
 
-        layout = Layout(Spans.of(merge([(0,)]).spans), hardware.device, note)
+        table = StateTable(kept={0: {}}, sampling=True)
+        layout = Layout(Spans.of(merge([(0,)]).spans), hardware.device, note, states=table)
         with torch.no_grad():
             frozen_states = forward.frozen_states(model, [0], layout) if forward.frozen else None
+            frozen_modules = len(table.kept[0])
             last = forward.last_hidden(model, [0], layout, frozen_states, layout.positions)
         if frozen_states is None:
             frozen_states = last[:, :0]
         self.windows, self.generation = layout.windows, 0
-        self._device, self._upper = hardware.device, self.layers[forward.frozen :]
-        self._slot_bytes = sum(layer.slot_bytes for layer in self.layers) + last.nbytes + frozen_states.nbytes
-        self.capacity = min(hardware.cache_bytes // self._slot_bytes, MAX_SLOTS)
+        self._device = hardware.device
+        self._upper = [layer for number, layer in self.layers.items() if number >= forward.frozen]
+        self._slot_bytes = (
+            sum(layer.slot_bytes for layer in self.layers.values()) + last.nbytes + frozen_states.nbytes
+        )
+
+        state_bytes = sum(x.nbytes for state in table.kept[0].values() for x in state.values())
+        states = _count_states(hardware.cache_bytes, state_bytes)
+        self.lower_states = StateStore(states) if frozen_modules else None
+        self.upper_states = StateStore(states) if len(table.kept[0]) > frozen_modules else None
+        self.max_running = min(states // STATES_PER_SEQUENCE, MAX_RUNNING)
+        for_slots = max(hardware.cache_bytes - 2 * states * state_bytes, hardware.cache_bytes // 4)
+        self.capacity = min(for_slots // self._slot_bytes, MAX_SLOTS)
         if hardware.device.type != "cpu":
             gc.collect()  # A runner that failed its self-check may still hold most of the device.
         self.frozen_states, self.last_hidden = _slots(frozen_states, self.capacity), _slots(last, 0)
-        for layer in self.layers[: forward.frozen]:
-            layer.allocate(self.capacity)
+        for number, layer in self.layers.items():
+            if number < forward.frozen:
+                layer.allocate(self.capacity)
         self._reserved = False
         self.reserve()
 
     @property
     def tensors(self) -> list[Tensor]:
-        keys_and_values = [x for layer in self.layers for x in (layer.keys, layer.values)]
+        keys_and_values = [x for layer in self.layers.values() for x in (layer.keys, layer.values)]
         return [*keys_and_values, self.last_hidden, self.frozen_states]
 
     def reserve(self) -> None:
@@ -87,6 +105,8 @@ class KVStore:
             return False
         self._reserved = False
         self.generation += 1
+        if self.upper_states is not None:
+            self.upper_states.clear()
         self._allocate_upper(0)
         # Or the optimiser's state would be cut from these blocks, and they could not be had again.
         empty_cache(self._device)
@@ -100,6 +120,12 @@ class KVStore:
         self.last_hidden = _slots(self.last_hidden, capacity)
         for layer in self._upper:
             layer.allocate(capacity)
+
+
+def _count_states(cache_bytes: int, state_bytes: int) -> int:
+    """With those that a round adds before any is evicted, they take up to three quarters of the cache."""
+    fitting = 3 * cache_bytes // (8 * state_bytes) if state_bytes else MAX_STATES
+    return min(max(fitting, 2 * STATES_PER_SEQUENCE), MAX_STATES)
 
 
 def _slots(like: Tensor, count: int) -> Tensor:

@@ -65,6 +65,12 @@ def shared_length(a: Indices, b: Indices) -> int:
     return int(np.count_nonzero(a[:overlap] == b[:overlap]))
 
 
+def around_images(bounds: Sequence[int] | Indices, tokens: Indices) -> list[int]:
+    """Places at which to cut `tokens`, each moved back to the start of the run of patches that it is in."""
+    whole = np.flatnonzero(np.concatenate([[True], (tokens[:-1] >= 0) | (tokens[1:] >= 0), [True]]))
+    return np.unique(whole[np.searchsorted(whole, bounds, side="right") - 1]).tolist()
+
+
 def merge(sequences: Sequence[Ids], held: int = 0) -> Tree:
     """The first `held` tokens are common to all and are left out. They keep their places in the paths."""
     tokens: list[int] = []

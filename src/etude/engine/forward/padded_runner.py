@@ -9,15 +9,17 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from etude.engine.device.hardware import Hardware
+from etude.engine.forward.model_inputs import row_inputs
 from etude.engine.forward.packing import Ids
 from etude.engine.forward.replay_log import ReplayLog
 from etude.engine.forward.runner import Packs, Positions
-from etude.engine.forward.sequence import RunningSequence
+from etude.engine.forward.sequence import MAX_RUNNING, RunningSequence
 from etude.engine.logprobs.chunked import Columns
 
 
 class PaddedRunner:
     name = "plain"
+    max_running = MAX_RUNNING
 
     def __init__(self, hardware: Hardware, pack_tokens: int) -> None:
         self.pack_tokens = pack_tokens
@@ -40,6 +42,9 @@ class PaddedRunner:
         self._running: dict[Ids, tuple[Cache, int]] = {}
 
     def packs(self, sequences: Sequence[Ids]) -> list[list[int]]:
+        return self._by_length(sequences)
+
+    def _by_length(self, sequences: Sequence[Ids]) -> list[list[int]]:
         packs: list[list[int]] = []
         for index in sorted(range(len(sequences)), key=lambda i: len(sequences[i])):
             if not packs or (len(packs[-1]) + 1) * len(sequences[index]) > self.pack_tokens:
@@ -87,7 +92,7 @@ class PaddedRunner:
         sequences: Sequence[Ids],
         positions: Positions,
     ) -> Packs:
-        for pack in self.packs(sequences):
+        for pack in self._by_length(sequences):
             # Padding goes on the right, where no causal model can see it, recurrent ones included.
             width = max(len(sequences[i]) for i in pack)
             rows = [sequences[i] + (0,) * (width - len(sequences[i])) for i in pack]
@@ -103,7 +108,9 @@ class PaddedRunner:
     def _kept_hidden(self, model: PreTrainedModel, rows: list[Ids], mask: Tensor, kept: list[int]) -> Tensor:
         self.computed += mask.numel()
         with self._hardware.autocast():
-            output = model.base_model(input_ids=self._tensor(rows), attention_mask=mask, use_cache=False)
+            output = model.base_model(
+                **row_inputs(model, rows, len(rows[0])), attention_mask=mask, use_cache=False
+            )
         return output.last_hidden_state.index_select(1, self._tensor(kept))
 
     def _decode(
@@ -112,7 +119,7 @@ class PaddedRunner:
         if rows[0][:-1] in running:
             cache = running[rows[0][:-1]][0]
             cache.reorder_cache(self._tensor([running[row[:-1]][1] for row in rows]))
-            logits, cache = self._forward(model, [row[-1:] for row in rows], [0], cache=cache, use_cache=True)
+            logits, cache = self._forward(model, rows, [0], new=1, cache=cache, use_cache=True)
         else:
             logits, cache = self._forward(model, rows, [len(rows[0]) - 1], use_cache=True)
         if hasattr(cache, "reorder_cache"):
@@ -120,15 +127,21 @@ class PaddedRunner:
         return logits[:, 0]
 
     def _forward(
-        self, model: PreTrainedModel, rows: list[Ids], kept: list[int], **options: object
+        self,
+        model: PreTrainedModel,
+        rows: list[Ids],
+        kept: list[int],
+        new: int | None = None,
+        **options: object,
     ) -> tuple[Tensor, Cache]:
-        """The logits at the `kept` positions of every row, and the model's cache."""
-        self.computed += len(rows) * len(rows[0])
+        """Runs the rows, or their last `new` tokens, for the logits of those `kept` and the model's cache."""
+        new = new or len(rows[0])
+        self.computed += len(rows) * new
         selects = "logits_to_keep" in inspect.signature(model.forward).parameters
         if selects:
             options["logits_to_keep"] = self._tensor(kept)
         with self._hardware.autocast():
-            output = model(input_ids=self._tensor(rows), **options)
+            output = model(**options | row_inputs(model, rows, new))
         logits = output.logits if selects else output.logits.index_select(1, self._tensor(kept))
         return logits, getattr(output, "cache", None)
 

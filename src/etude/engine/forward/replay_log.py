@@ -4,9 +4,8 @@ from array import array
 from collections.abc import Iterator
 
 from etude.engine.forward.packing import Indices
-from etude.engine.forward.spans import Spans
+from etude.engine.forward.spans import ROOT, Spans
 
-ROOT = -1
 # Runs of tokens, each with the slot that it continues. Slots are numbered in the order of the log.
 Fill = list[tuple[int, tuple[int, ...]]]
 ReplayLog = list[Fill]

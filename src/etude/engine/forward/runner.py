@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from etude.engine.forward.packing import Ids
 from etude.engine.forward.replay_log import ReplayLog
-from etude.engine.forward.sequence import RunningSequence
+from etude.engine.forward.sequence import MAX_RUNNING, RunningSequence
 from etude.engine.logprobs.chunked import Columns
 
 # Each micro-batch, or pack, as the indices of its members and its outputs. Run a pack's backward pass before
@@ -22,7 +22,7 @@ class ModelRunner(Protocol):
     """A state is a row from which `logits` gives the next token's scores.
 
     `pack_tokens` is the token budget of a pass, and may be changed between calls. `capacity` is how many
-    distinct tokens of running replies it can hold at once.
+    distinct tokens of running replies it can hold at once, and `max_running` how many replies.
     """
 
     name: str
@@ -30,6 +30,10 @@ class ModelRunner(Protocol):
 
     @property
     def capacity(self) -> int: ...
+
+    @property
+    def max_running(self) -> int:
+        return MAX_RUNNING
 
     @property
     def computed(self) -> int:

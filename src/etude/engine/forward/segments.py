@@ -1,10 +1,10 @@
 """Tokens whose keys and values later passes read: a prefix that packs share, or a chunk of a long sequence.
 
-Later passes see detached copies of a segment's keys, values and last hidden states. Their gradients add up
-beside the copies, and go back through the segment when the last pass that needs it is done.
+Later passes see detached copies of a segment's keys, values, recurrent states and last hidden states. Their
+gradients add up beside the copies, and go back through the segment when the last pass that needs it is done.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,10 +14,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from etude.engine.forward.packing import Indices
+from etude.engine.forward.recurrent import State, StateTable
 from etude.engine.kernels.attention.layout import Store
 
-# Runs a segment with that store, and gives its last hidden states.
-Run = Callable[[Store], Tensor]
+# Runs a segment with that store and those recurrent states, and gives its last hidden states.
+Run = Callable[[Store, StateTable], Tensor]
+# Recurrent states, by slot.
+_Forks = dict[int, dict[torch.nn.Module, State]]
 
 
 class _Held:
@@ -60,19 +63,24 @@ class _Joined(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class _Outputs:
-    """A segment's own keys and values, by where they are held, and its last hidden states."""
+    """A segment's own keys and values, by where they are held, and its recurrent and last hidden states."""
 
     own: dict[_Held, Tensor]
+    forks: _Forks
     states: Tensor
 
 
 @dataclass(frozen=True)
 class _Segment:
-    """`states` is the copy, for the tokens in `slots`. Without `outputs`, a backward pass must `run` it."""
+    """`forks` and `states`, which is for the tokens in `slots`, are the copies.
+
+    Without `outputs`, a backward pass must `run` it.
+    """
 
     start: int
     end: int
     slots: Indices
+    forks: _Forks
     states: Tensor
     keeps_activations: bool
     run: Run
@@ -102,13 +110,25 @@ class Segments:
         """For a pass that no other continues."""
         return partial(self._store, self.length, None) if self._open else None
 
-    def open(self, end: int, slots: Indices, run: Run, keep_activations: bool) -> None:
+    def state_table(self, kept: _Forks | None = None) -> StateTable:
+        return StateTable({slot: own for each in self._open for slot, own in each.forks.items()}, kept or {})
+
+    def open(
+        self, end: int, slots: Indices, run: Run, keep_activations: bool, forks: Iterable[int] = ()
+    ) -> None:
+        """Later passes may continue from its last token, and from the slots in `forks`."""
         recorded = torch.is_grad_enabled() and keep_activations
         with torch.set_grad_enabled(recorded):
-            outputs = self._run(self.length, run)
-        states = outputs.states.detach().float().requires_grad_(torch.is_grad_enabled())
+            outputs = self._run(self.length, run, [*forks, end - 1])
+        copies = {
+            slot: {module: {key: _copy(x) for key, x in state.items()} for module, state in states.items()}
+            for slot, states in outputs.forks.items()
+        }
+        states = _copy(outputs.states.float())
         self._open.append(
-            _Segment(self.length, end, slots, states, keep_activations, run, outputs if recorded else None)
+            _Segment(
+                self.length, end, slots, copies, states, keep_activations, run, outputs if recorded else None
+            )
         )
 
     def close_to(self, length: int) -> None:
@@ -120,19 +140,21 @@ class Segments:
 
     def _backward(self, segment: _Segment) -> None:
         gradients = {held: held.take_gradient(segment.start) for pair in self._held.values() for held in pair}
-        if segment.states.grad is None and all(gradient is None for gradient in gradients.values()):
+        of_copies = [copy.grad for copy in (*_tensors(segment.forks), segment.states)]
+        if all(gradient is None for gradient in (*gradients.values(), *of_copies)):
             return
         with torch.enable_grad():
-            outputs = segment.outputs or self._run(segment.start, segment.run)
+            outputs = segment.outputs or self._run(segment.start, segment.run, segment.forks)
         pairs = [(x, gradients[held]) for held, x in outputs.own.items()]
-        pairs.append((outputs.states, segment.states.grad))
+        pairs += zip((*_tensors(outputs.forks), outputs.states), of_copies, strict=True)
         reached = [(x, gradient.to(x)) for x, gradient in pairs if x.requires_grad and gradient is not None]
         if reached:
             torch.autograd.backward([x for x, _ in reached], [gradient for _, gradient in reached])
 
-    def _run(self, start: int, run: Run) -> _Outputs:
+    def _run(self, start: int, run: Run, forks: Iterable[int]) -> _Outputs:
         own: dict[_Held, Tensor] = {}
-        return _Outputs(own, run(partial(self._store, start, own)))
+        kept: _Forks = {slot: {} for slot in forks}
+        return _Outputs(own, kept, run(partial(self._store, start, own), self.state_table(kept)))
 
     def _store(
         self, start: int, own: dict[_Held, Tensor] | None, layer: int, key: Tensor, value: Tensor
@@ -146,3 +168,11 @@ class Segments:
 
         keys, values = self._held.setdefault(layer, (_Held(), _Held()))
         return joined(key, keys), joined(value, values)
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.detach().requires_grad_(torch.is_grad_enabled())
+
+
+def _tensors(forks: _Forks) -> Iterator[Tensor]:
+    return (x for states in forks.values() for state in states.values() for x in state.values())

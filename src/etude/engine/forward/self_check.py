@@ -1,4 +1,4 @@
-"""At load, checks the tree runner against the padded one, so that no model is trained wrongly."""
+"""At load, checks a faster runner against the padded one, so that no model is trained wrongly."""
 
 import random
 
@@ -10,16 +10,18 @@ from transformers import PreTrainedModel
 from etude.engine.device.budget import is_out_of_memory
 from etude.engine.device.hardware import Hardware
 from etude.engine.forward.hf_forward import TreeForward
+from etude.engine.forward.model_checks import attention_windows, check_modules, scans_from_zero
 from etude.engine.forward.packing import MIN_PREFIX, Ids, Tree, merge
 from etude.engine.forward.padded_runner import PaddedRunner
+from etude.engine.forward.recurrent import StateTable
 from etude.engine.forward.runner import ModelRunner, Positions
 from etude.engine.forward.segments import Segments
 from etude.engine.forward.sequence import RunningSequence
 from etude.engine.forward.spans import Spans
+from etude.engine.forward.stock_runner import StockRunner
 from etude.engine.forward.tree_runner import TreeRunner
 from etude.engine.kernels.attention.flex import TILE
 from etude.engine.kernels.attention.layout import Layout, Store, Unsupported
-from etude.engine.model.loading import decoder_layers
 from etude.utils.errors import RunError, describe
 
 # The mean difference in log-probability that rounding explains, as a share of their standard deviation.
@@ -53,13 +55,29 @@ def choose_runner(
                     f"The model's self-check stopped, because {reason}. hardware.path={slower} does without "
                     "that path, and is slower."
                 ) from error
-    return plain, reason
+    runner, other = choose_stock(model, hardware, pack_tokens)
+    return runner, f"{reason}, and {other}" if other else reason
+
+
+def choose_stock(
+    model: PreTrainedModel, hardware: Hardware, pack_tokens: int
+) -> tuple[ModelRunner, str | None]:
+    """The stock runner, or else the padded one and the reason."""
+    plain = PaddedRunner(hardware, pack_tokens)
+    try:
+        return _checked_stock(model, hardware, plain), None
+    except Unsupported as error:
+        return plain, str(error)
+    except Exception as error:  # Models that come this far keep their caches in all manner of ways.
+        if is_out_of_memory(error):
+            raise
+        return plain, f"the stock path failed with {describe(error).splitlines()[0]}"
 
 
 def _checked(
     model: PreTrainedModel, hardware: Hardware, plain: PaddedRunner, forward: TreeForward, flex: bool
 ) -> TreeRunner:
-    _check_config(model)
+    check_modules(model)
     tree = TreeRunner(model, hardware, plain.pack_tokens, forward, flex)
     _check_layers(model, tree)
     _check_isolation(model, TreeForward(hardware, 0, forward.fused), hardware.device)
@@ -69,23 +87,17 @@ def _checked(
     return tree
 
 
-def _check_config(model: PreTrainedModel) -> None:
-    """Refuse what cannot run, or only shows at lengths beyond the self-check's."""
-    if not model._can_set_attn_implementation():
-        raise Unsupported("Transformers does not let us replace its attention")
-    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    if other := sorted(kinds - {"full_attention", "sliding_attention"}):
-        raise Unsupported(f"it has layers of the kind {', '.join(other)}")
+def _checked_stock(model: PreTrainedModel, hardware: Hardware, plain: PaddedRunner) -> StockRunner:
+    stock = StockRunner(hardware, plain.pack_tokens, scans_from_zero(model))
+    _compare(model, stock, plain, TOLERANCE[hardware.dtype])
+    return stock
 
 
 def _check_layers(model: PreTrainedModel, tree: TreeRunner) -> None:
-    windows = tree.cache.store.windows
-    if list(windows) != list(range(len(decoder_layers(model)))):
-        raise Unsupported("not every layer is an attention layer that Transformers lets us replace")
-    config = model.config.get_text_config()
-    window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(windows)
-    if list(windows.values()) != [window if kind == "sliding_attention" else None for kind in kinds]:
+    windows, declared = tree.cache.store.windows, attention_windows(model)
+    if list(windows) != list(declared):
+        raise Unsupported("not every attention layer is one that Transformers lets us replace")
+    if windows != declared:
         raise Unsupported("its layers do not tell attention about their sliding window")
 
 
@@ -97,7 +109,7 @@ def _branches(model: PreTrainedModel, shared: int, own: int = 3) -> list[Ids]:
 
 
 @torch.no_grad()
-def _compare(model: PreTrainedModel, tree: TreeRunner, plain: PaddedRunner, tolerance: float) -> None:
+def _compare(model: PreTrainedModel, fast: ModelRunner, plain: PaddedRunner, tolerance: float) -> None:
     sequences = _branches(model, MIN_PREFIX)
     ends = [[len(sequence) - 1] for sequence in sequences]
     tails = [range(MIN_PREFIX - 4, len(sequence)) for sequence in sequences]
@@ -110,19 +122,23 @@ def _compare(model: PreTrainedModel, tree: TreeRunner, plain: PaddedRunner, tole
 
     def agree(found: Tensor, expected: Tensor, when: str) -> None:
         if not (found - expected).abs().mean() <= tolerance * expected.std() + 1e-6:
-            raise Unsupported(f"the tree path's log-probabilities differ {when}")
+            raise Unsupported(f"the {fast.name} path's log-probabilities differ {when}")
 
-    expected, budget = logprobs(plain, tails), tree.pack_tokens
+    def extended(running: list[RunningSequence], growing: bool) -> Tensor:
+        return fast.logits(model, fast.extend(model, running, "self-check", growing), None).log_softmax(-1)
+
+    expected, budget = logprobs(plain, tails), fast.pack_tokens
+    # The second sequence goes on from an earlier turn, and the first forks from it where nothing ended.
+    extended([RunningSequence(sequences[1][:-3])], True)
     running = [RunningSequence(sequence[:-1]) for sequence in sequences]
-    tree.extend(model, running, "self-check", True)
+    extended(running, True)
     for each, sequence in zip(running, sequences, strict=True):
         each.ids.append(sequence[-1])
-    sampled = tree.logits(model, tree.extend(model, running, "self-check", False), None)
-    agree(sampled.log_softmax(-1), logprobs(plain, ends), "in sampling")
+    agree(extended(running, False), logprobs(plain, ends), "in sampling")
     for pack_tokens, when in ((1, "when a tree is split"), (budget, "in training")):
-        tree.pack_tokens = pack_tokens
-        agree(logprobs(tree, tails), expected, when)
-    tree.forget()
+        fast.pack_tokens = pack_tokens
+        agree(logprobs(fast, tails), expected, when)
+    fast.forget()
 
 
 def _check_isolation(model: PreTrainedModel, forward: TreeForward, device: torch.device) -> None:
@@ -130,7 +146,7 @@ def _check_isolation(model: PreTrainedModel, forward: TreeForward, device: torch
     tree = merge(_branches(model, 5))
     gradient = _input_gradient(model, forward, tree, Layout(Spans.of(tree.spans), device))
     if gradient[tree.spans[1].start : tree.spans[0].size].any():
-        raise Unsupported("it mixes tokens outside attention, as recurrent layers do")
+        raise Unsupported("it mixes tokens outside the attention and recurrent layers that Etude knows")
 
 
 def _check_flex_gradient(model: PreTrainedModel, hardware: Hardware, fused: bool) -> None:
@@ -144,12 +160,12 @@ def _check_flex_gradient(model: PreTrainedModel, hardware: Hardware, fused: bool
     def gradient(flex: bool) -> Tensor:
         forward, segments = TreeForward(hardware, 0, fused and flex), Segments()
 
-        def run(store: Store) -> Tensor:
-            layout = Layout(Spans.of(prefix.spans), hardware.device, store, flex)
+        def run(store: Store, states: StateTable) -> Tensor:
+            layout = Layout(Spans.of(prefix.spans), hardware.device, store, flex, states)
             return forward.last_hidden(model, prefix.tokens, layout, None, layout.positions)
 
         segments.open(shared, np.arange(shared), run, keep_activations=False)
-        layout = Layout(Spans.of(tree.spans), hardware.device, segments.store(), flex)
+        layout = Layout(Spans.of(tree.spans), hardware.device, segments.store(), flex, segments.state_table())
         # The other tokens reach the last one only through attention.
         return _input_gradient(model, forward, tree, layout)[:-1].float()
 

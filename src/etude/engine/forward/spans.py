@@ -8,7 +8,10 @@ from itertools import pairwise
 import numpy as np
 from torch import Tensor
 
-from etude.engine.forward.packing import Indices, Span, shared_length
+from etude.engine.forward.packing import Indices, Span, around_images, shared_length
+
+# The parent of a sequence's first token.
+ROOT = -1
 
 
 @dataclass(frozen=True)
@@ -70,15 +73,23 @@ class Spans:
     def last_slots(self) -> Indices:
         return self.table[self.offsets + self.ends - 1]
 
-    def chunks(self, budget: int) -> Iterator["Spans"]:
-        """Passes of nearly equal size and at most `budget` tokens, without the sequences that add none."""
+    @cached_property
+    def parents(self) -> Indices:
+        """The slot of the token before the first that each sequence adds."""
+        return np.where(self.starts > 0, self.table[self.offsets + self.starts - 1], ROOT)
+
+    def chunks(self, budget: int, ids: Indices | None = None) -> Iterator["Spans"]:
+        """Passes of nearly equal size and at most `budget` tokens, without the sequences that add none.
+
+        Given the token in each slot, a pass may be larger, so as to cut no image in two.
+        """
         total = int(self.sizes.sum())
         if total <= budget and self.sizes.all():
             yield self
             return
         after = np.cumsum(self.sizes)
         bounds = np.linspace(0, total, -(-total // budget) + 1).round().astype(np.int64)
-        for low, high in pairwise(bounds):
+        for low, high in pairwise(bounds if ids is None else around_images(bounds, ids[self.slots])):
             starts = np.maximum(self.starts, self.ends - (after - low))
             ends = np.minimum(self.ends, self.ends - (after - high))
             kept = np.flatnonzero(starts < ends)

@@ -14,7 +14,17 @@ from etude.engine.device.transfer import to_device
 from etude.engine.forward.chunking import Chunking, spans_between
 from etude.engine.forward.hf_forward import TreeForward
 from etude.engine.forward.kv_cache import KVCache
-from etude.engine.forward.packing import MIN_PREFIX, Ids, Indices, Span, Tree, merge, split_into_packs
+from etude.engine.forward.packing import (
+    MIN_PREFIX,
+    Ids,
+    Indices,
+    Span,
+    Tree,
+    around_images,
+    merge,
+    split_into_packs,
+)
+from etude.engine.forward.recurrent import StateTable
 from etude.engine.forward.runner import Packs, Positions, ReplayLog
 from etude.engine.forward.segments import Segments
 from etude.engine.forward.sequence import RunningSequence
@@ -22,6 +32,7 @@ from etude.engine.forward.spans import Spans
 from etude.engine.kernels.attention.layout import Layout, Store
 from etude.engine.logprobs.chunked import Columns
 from etude.engine.logprobs.lm_head import output_logits
+from etude.engine.model.vision import vision_of
 from etude.utils.sequences import common_prefix
 
 
@@ -42,6 +53,10 @@ class TreeRunner:
     @property
     def capacity(self) -> int:
         return self.cache.capacity
+
+    @property
+    def max_running(self) -> int:
+        return self.cache.store.max_running
 
     @property
     def computed(self) -> int:
@@ -106,6 +121,7 @@ class TreeRunner:
 
         Its chunks become segments. But unless it is to be `continued`, the last one's states are returned.
         """
+        vision = vision_of(model)
         tokens, held = np.asarray(tree.tokens), segments.length
         depth = max(len(span.path) for span in tree.spans) - held
         chunked = self.chunking.applies(segments.with_activations + depth, self.pack_tokens)
@@ -114,15 +130,21 @@ class TreeRunner:
         if self.forward.frozen:
             starts = [span.start for span in tree.spans]
             frozen_states = self.cache.frozen_states(model, tree.sequences, starts, self.pack_tokens)
-        for first, end in pairwise([0, *range(len(tokens), 0, -size)[::-1]]):
+        ids = np.concatenate([tree.sequences[0][:held], tokens]).astype(np.int64) if vision else None
+        forks = {int(span.path[span.start - 1]) for span in tree.spans if span.start}
+        bounds = [0, *range(len(tokens), 0, -size)[::-1]]
+        for first, end in pairwise(
+            around_images(bounds, tokens) if vision and vision.attends_both_ways else bounds
+        ):
             own = read[(held + first <= read) & (read < held + end)]
             slots = own if len(own) else np.array([held + first])  # Not every layer takes zero rows.
             spans = spans_between(tree.spans, held + first, held + end)
             below = None if frozen_states is None else frozen_states[first:end]
-            run = partial(self._pass, model, tokens[first:end], spans, below, slots - held - first)
+            run = partial(self._pass, model, tokens[first:end], spans, below, slots - held - first, ids)
             if end == len(tokens) and not continued:
-                return [(slots, run(segments.store()))]
-            segments.open(held + end, slots, run, keep_activations=not chunked)
+                return [(slots, run(segments.store(), segments.state_table()))]
+            inside = sorted(slot for slot in forks if held + first <= slot < held + end)
+            segments.open(held + end, slots, run, keep_activations=not chunked, forks=inside)
         return []
 
     def _pass(
@@ -132,9 +154,11 @@ class TreeRunner:
         spans: Sequence[Span],
         frozen_states: Tensor | None,
         rows: Indices,
+        ids: Indices | None,
         store: Store | None,
+        states: StateTable,
     ) -> Tensor:
-        layout = Layout(Spans.of(spans), self._hardware.device, store, self.flex)
+        layout = Layout(Spans.of(spans), self._hardware.device, store, self.flex, states, ids)
         return self.forward.last_hidden(model, tokens, layout, frozen_states, self._tensor(rows))
 
     def _tensor(self, indices: Indices) -> Tensor:

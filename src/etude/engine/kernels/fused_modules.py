@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
+from etude.engine.kernels import experts
 from etude.engine.kernels.cpu import decoder as cpu
 from etude.engine.kernels.cpu import norm as native
 from etude.engine.kernels.cpu.layer import WholeLayer
@@ -59,6 +60,9 @@ def fused_forwards(layers: torch.nn.Module, switch: Switch) -> Overrides:
             continue
         if is_frozen_linear(module):
             found[module] = Projection([module], switch)
+            inner.update(module.modules())
+        elif experts.takes(module):
+            found[module] = partial(experts.adapted_experts, module)
             inner.update(module.modules())
         elif type(module) is torch.nn.Linear:
             found[module] = partial(project, weight=module.weight, bias=module.bias)

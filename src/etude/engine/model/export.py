@@ -27,6 +27,17 @@ model.generation_config = GenerationConfig.from_pretrained("DIR")
 
 Without the last line PEFT samples as the base model does, and may not stop at the end of a turn.
 """
+_SEEING_ADAPTER = """An adapter that was trained with Etude. `etude.json` says how it was prompted.
+
+```python
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText, GenerationConfig
+
+base = PeftConfig.from_pretrained("DIR").base_model_name_or_path
+model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), "DIR")
+model.generation_config = GenerationConfig.from_pretrained("DIR")
+```
+"""
 _WHOLE = """A model that was trained with Etude. `etude.json` says how it was prompted and constrained.
 
 ```python
@@ -69,11 +80,11 @@ def write_model(
     load_state(checkpoint, roles.trained)
     if isinstance(roles, Adapters) and not merge:
         roles.save_adapters(folder)
-        advice = _ADAPTER
+        advice = _SEEING_ADAPTER if chat.images else _ADAPTER
     else:
         with no_progress_bars():
             roles.merged().save_pretrained(folder)
-        advice = _WHOLE
+        advice = _WHOLE.replace("CausalLM", "ImageTextToText") if chat.images else _WHOLE
     advice += _PROMPTS + (_SERVERS if chat.syntax.is_hermes else "")
     card = folder / "README.md"
     # PEFT has written a form to fill in, whose metadata the Hub reads.
@@ -81,8 +92,8 @@ def write_model(
     card.write_text((metadata[0] if metadata else "") + advice, encoding="utf-8")
     chat.tokenizer.chat_template = with_defaults(chat.tokenizer.chat_template, model.template_args)
     chat.tokenizer.save_pretrained(folder)
-    if chat.vision:
-        chat.vision.processor.save_pretrained(folder)
+    if chat.images:
+        chat.images.save(folder)
     # The policy that was trained, in place of the base model's sampling settings.
     GenerationConfig(
         do_sample=True,

@@ -11,6 +11,8 @@ import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError, safe_open
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -25,7 +27,8 @@ from transformers.utils import logging
 
 from etude.engine.device.capacity import require_room
 from etude.engine.model.hub import cached_if_offline, cached_snapshot
-from etude.engine.model.vision import VISION_MODELS, VisionEncoder
+from etude.engine.model.image_format import ImageFormat
+from etude.engine.model.vision import VisionEncoder, refuse_images
 from etude.engine.settings import ModelSettings
 from etude.engine.text.chat import Chat
 from etude.utils.errors import UsageError
@@ -96,20 +99,29 @@ def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
 def empty_model(config: PreTrainedConfig, settings: ModelSettings) -> PreTrainedModel:
     """Its modules, without weights."""
     with _explained(settings), torch.device("meta"):
-        return causal_class(config).from_config(
+        return model_class(config, settings).from_config(
             copy.deepcopy(config), trust_remote_code=settings.trust_remote_code
         )
 
 
-def causal_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
-    return AutoModelForImageTextToText if config.model_type in VISION_MODELS else AutoModelForCausalLM
+def sees(config: PreTrainedConfig, settings: ModelSettings) -> bool:
+    """Whether it loads as a vision-language model."""
+    as_text = settings.load_as == "causal_lm" and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    has_encoder = getattr(config, "vision_config", None) is not None and hasattr(config, "image_token_id")
+    return has_encoder and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not as_text
+
+
+def model_class(
+    config: PreTrainedConfig, settings: ModelSettings
+) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
+    return AutoModelForImageTextToText if sees(config, settings) else AutoModelForCausalLM
 
 
 def count_parameters(config: PreTrainedConfig, settings: ModelSettings) -> int:
     """Without loading them. None are counted in a model that comes quantised, whose width is its own."""
     if getattr(config, "quantization_config", None):
         return 0
-    if (key := config.to_json_string(use_diff=False)) not in _COUNTED:
+    if (key := settings.load_as + config.to_json_string(use_diff=False)) not in _COUNTED:
         _COUNTED[key] = empty_model(config, settings).num_parameters()
     return _COUNTED[key]
 
@@ -140,7 +152,7 @@ def load_language_model(
         # PyTorch's fused attention cannot cap scores.
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"
-        load = partial(causal_class(config).from_pretrained, **source, **options)
+        load = partial(model_class(config, settings).from_pretrained, **source, **options)
         # A starting adapter is merged or cast as it loads, so it needs the model in its final dtype.
         model = _mapped(load, settings, dtype) if shards and not settings.adapter else load(dtype=dtype)
         if not settings.quantization and not shards:
@@ -163,7 +175,7 @@ def _mapped(
         return load(dtype=dtype)
     # The buffers that are in no file were computed in the files' dtype.
     with init_empty_weights(include_buffers=False):
-        exact = causal_class(model.config).from_config(
+        exact = model_class(model.config, settings).from_config(
             copy.deepcopy(model.config), dtype=dtype, trust_remote_code=settings.trust_remote_code
         )
     for name, buffer in exact.named_non_persistent_buffers():
@@ -186,34 +198,37 @@ def load_model(
     """The language model and its chat format."""
     with loading(settings) as source:
         model = load_language_model(settings, dtype, device, source, shards)
-        tokenizer = AutoTokenizer.from_pretrained(**source)
-        sees = model.config.model_type in VISION_MODELS
-        vision = VisionEncoder(model, tokenizer, settings, source) if sees else None
-    return model, _chat(tokenizer, model.generation_config, settings, vision)
+        chat = _chat(model.config, model.generation_config, settings, source)
+    if chat.images and shards:
+        refuse_images(model, "A sharded model cannot read images. Set hardware.shard=false.")
+    elif chat.images:
+        VisionEncoder(model, chat.images, settings.train_connector)
+    return model, chat
 
 
 def load_chat(settings: ModelSettings) -> Chat:
-    """The model's chat format without its weights, and so without images."""
+    """The model's chat format without its weights."""
     with loading(settings) as source:
         config = AutoConfig.from_pretrained(**source)
-        tokenizer = AutoTokenizer.from_pretrained(**source)
-        name, _ = source.pop("pretrained_model_name_or_path"), source.pop("trust_remote_code")
+        options = dict(source)
+        name, _ = options.pop("pretrained_model_name_or_path"), options.pop("trust_remote_code")
         try:
-            generation = GenerationConfig.from_pretrained(name, **source)
+            generation = GenerationConfig.from_pretrained(name, **options)
         except OSError:  # Transformers does the same when it loads a model that has no such file.
             generation = GenerationConfig.from_model_config(config)
-    return _chat(tokenizer, generation, settings)
+        return _chat(config, generation, settings, source)
 
 
 def _chat(
-    tokenizer: PreTrainedTokenizerBase,
-    generation: GenerationConfig,
-    settings: ModelSettings,
-    vision: VisionEncoder | None = None,
+    config: PreTrainedConfig, generation: GenerationConfig, settings: ModelSettings, source: dict[str, object]
 ) -> Chat:
+    tokenizer = AutoTokenizer.from_pretrained(**source)
+    images = ImageFormat(config, tokenizer, settings, source) if sees(config, settings) else None
+    if images and images.chat_template and (settings.load_as == "checkpoint" or not tokenizer.chat_template):
+        tokenizer.chat_template = images.chat_template  # The tokenizer's own may be for text alone.
     eos = generation.eos_token_id
     eos_ids = [] if eos is None else [eos] if isinstance(eos, int) else eos
-    return Chat(tokenizer, settings.template_args, eos_ids, vision, settings.chat_format)
+    return Chat(tokenizer, settings.template_args, eos_ids, images, settings.chat_format)
 
 
 def _four_bit_options(dtype: torch.dtype, device: torch.device) -> dict[str, object]:
@@ -233,12 +248,3 @@ def context_limit(model: PreTrainedModel, settings: ModelSettings) -> int:
     if settings.max_context and limit and settings.max_context > limit:
         raise UsageError(f"model.max_context is {settings.max_context}, but the model takes {limit} tokens.")
     return settings.max_context or limit or 32768
-
-
-def decoder_layers(model: PreTrainedModel) -> torch.nn.ModuleList:
-    """The stack of blocks: the list of modules that holds the most weights."""
-    text = model.base_model.text_model if model.config.model_type in VISION_MODELS else model
-    lists = [module for module in text.modules() if isinstance(module, torch.nn.ModuleList)]
-    if not lists:
-        raise UsageError(f"{type(model).__name__} has no stack of layers that Etude can find.")
-    return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))

@@ -3,6 +3,7 @@
 Roles must not share keys and values, so in the cache a context's first id also holds its role's number.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,6 +16,7 @@ from torch import Tensor
 from etude.engine.device.transfer import to_device
 from etude.engine.forward.packing import Indices
 from etude.engine.forward.sequence import RunningSequence
+from etude.engine.model.layers import decoder_layers, has_experts, recurrent_modules
 from etude.engine.model.roles import Adapters
 
 STRIDE = 2**32
@@ -35,9 +37,12 @@ class MultiLora:
 
     @staticmethod
     def suits(roles: Adapters) -> bool:
-        """Plain LoRA on the layers alone."""
+        """Plain LoRA on the layers alone, whose modules all take the tokens of a pass in one row."""
+        layers = decoder_layers(roles.models()[0])
+        if recurrent_modules(layers) or has_experts(layers):
+            return False
         names = [name for weights in roles.trained.values() for name in weights]
-        return all((".lora_A." in n or ".lora_B." in n) and "lm_head" not in n for n in names)
+        return all(re.search(r"\.\d+\..*\.lora_[AB]\.", name) for name in names)
 
     @contextmanager
     def route(self, numbers: Indices, rows: Indices, device: torch.device) -> Iterator[None]:

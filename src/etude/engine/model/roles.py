@@ -11,14 +11,14 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from etude.core.policy import ACTOR
 from etude.core.update import Role
 from etude.engine.model.hub import cached_if_offline, cached_snapshot
-from etude.engine.model.loading import decoder_layers
+from etude.engine.model.layers import decoder_layers
+from etude.engine.model.lora_targets import lora_config
 from etude.engine.settings import ModelSettings
-from etude.utils.errors import RunError, UsageError, describe, suggest
+from etude.utils.errors import RunError, UsageError, describe
 
 Weights = dict[str, torch.nn.Parameter]
 
@@ -115,9 +115,10 @@ class Adapters:
                 with cached_if_offline(source) as snapshot:
                     self._peft.load_adapter(str(snapshot or source), role.name, is_trainable=True)
         else:
-            self._peft = get_peft_model(model, lora_config(model, settings), adapter_name=ACTOR)
+            config = lora_config(model, settings)
+            self._peft = get_peft_model(model, copy.deepcopy(config), adapter_name=ACTOR)
             for name in others:
-                self._peft.add_adapter(name, lora_config(model, settings))
+                self._peft.add_adapter(name, copy.deepcopy(config))
         self.trained = {role.name: self._weights_of(role.name) for role in roles if role.trained}
         self._peft.set_adapter(ACTOR)
         self._peft.eval()
@@ -188,29 +189,3 @@ def _open_adapter(model: PreTrainedModel, adapter: str, name: str) -> PeftModel:
     if not isinstance(peft.peft_config[name], LoraConfig):
         raise UsageError(f"The adapter {adapter!r} is not a LoRA adapter.")
     return peft
-
-
-def lora_config(model: PreTrainedModel, settings: ModelSettings) -> LoraConfig:
-    layers = list(decoder_layers(model))
-    chosen = layers[-settings.adapted_layers(len(layers), model.get_input_embeddings().embedding_dim) :]
-    inside = {id(module) for layer in chosen for module in layer.modules()}
-    linear = {}
-    for name, module in model.named_modules():
-        name = name.removesuffix(".base_layer")
-        if id(module) in inside and isinstance(module, torch.nn.Linear | Conv1D) and ".lora_" not in name:
-            owner, _, short = name.rpartition(".")
-            # State-space kernels read these weights directly, so an adapter there would be ignored.
-            if not (short in ("out_proj", "dt_proj") and hasattr(model.get_submodule(owner), "conv1d")):
-                linear[name] = (short, isinstance(module, Conv1D))
-    known = {short for short, _ in linear.values()}
-    for short in settings.lora_modules or ():
-        if short not in known:
-            raise UsageError(f"model.lora_modules: the layers have no {short!r}. {suggest(short, known)}")
-    targets = [name for name, (short, _) in linear.items() if short in (settings.lora_modules or known)]
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha,
-        target_modules=targets,
-        fan_in_fan_out=any(linear[name][1] for name in targets),
-    )

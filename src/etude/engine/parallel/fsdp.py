@@ -20,7 +20,7 @@ from etude.engine.forward.packing import Ids
 from etude.engine.forward.runner import ModelRunner, Packs, Positions
 from etude.engine.forward.sequence import RunningSequence
 from etude.engine.logprobs.chunked import Columns
-from etude.engine.model.loading import decoder_layers
+from etude.engine.model.layers import decoder_layers
 from etude.engine.model.roles import Roles, Weights
 from etude.engine.parallel.ranks import Ranks
 

@@ -11,7 +11,6 @@ import torch
 from etude.core.policy import ACTOR, Answer, Reply, Request, Tokens, learner_of
 from etude.engine.device.budget import within_memory
 from etude.engine.engine import Engine
-from etude.engine.forward.sequence import MAX_RUNNING
 from etude.engine.logprobs.choice_scoring import options_of
 from etude.engine.logprobs.draw import draw, draw_choices
 from etude.engine.logprobs.scorer import Scorer
@@ -124,7 +123,7 @@ class LocalSampler:
         if not self._waiting:
             return
         used = sum(row.length_limit - row.shared for row in self._running)
-        while self._waiting and len(self._running) < MAX_RUNNING:
+        while self._waiting and len(self._running) < self._engine.runner.max_running:
             row = self._waiting[0]
             last = self._running[-1] if self._running else None
             if last and last.role != row.role and not self._engine.multi_lora:

@@ -21,7 +21,7 @@ from etude.engine.text.template import said
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from etude.engine.model.vision import VisionEncoder
+    from etude.engine.model.image_format import ImageFormat
 
 # Enough for the marks of a thought, even if each byte is a token.
 _MARK_TOKENS = 48
@@ -35,10 +35,10 @@ class Chat:
         tokenizer: "PreTrainedTokenizerBase",
         template_args: Mapping[str, object],
         eos_ids: Sequence[int] = (),
-        vision: "VisionEncoder | None" = None,
+        images: "ImageFormat | None" = None,
         chat_format: str = "template",
     ) -> None:
-        self.tokenizer, self.vision = tokenizer, vision
+        self.tokenizer, self.images = tokenizer, images
         added, declared = tokenizer.added_tokens_decoder, {tokenizer.eos_token_id, *eos_ids} - {None}
         self._encoder = Encoder(tokenizer, declared)
         ends = [added[n].content for n in declared if n in added]
@@ -50,7 +50,7 @@ class Chat:
         )
         self.syntax = self.renderer.calls
         self.stop_ids = frozenset({self.end_id, self.call_end_id, *declared})
-        self._prompts = Prompts(self.renderer, self._encoder, vision)
+        self._prompts = Prompts(self.renderer, self._encoder, images)
         self._markup = lru_cache(maxsize=64)(self._encode_after)
         self.piece = lru_cache(maxsize=2**16)(self._piece)
         self._choice = lru_cache(maxsize=2**14)(self._encode_choice)

@@ -8,10 +8,11 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import starmap
 from typing import TYPE_CHECKING
 
 from etude.core.constraint import Tool
-from etude.core.images import in_parts
+from etude.core.images import Patch, in_parts
 from etude.core.messages import copied
 from etude.core.policy import Message
 from etude.core.token_ids import TokenIds
@@ -22,7 +23,7 @@ from etude.utils.errors import RunError, describe
 from etude.utils.sequences import common_prefix
 
 if TYPE_CHECKING:
-    from etude.engine.model.vision import VisionEncoder
+    from etude.engine.model.image_format import ImageFormat
 
 # What a second call of the template costs, in messages.
 _CALL_COST = 4
@@ -30,8 +31,8 @@ _NO_PROMPT = Prompt((), [], [], b"", TokenIds(), [], TokenIds())
 
 
 class Prompts:
-    def __init__(self, renderer: Renderer, encoder: Encoder, vision: "VisionEncoder | None") -> None:
-        self._renderer, self._encoder, self._vision = renderer, encoder, vision
+    def __init__(self, renderer: Renderer, encoder: Encoder, images: "ImageFormat | None") -> None:
+        self._renderer, self._encoder, self._images = renderer, encoder, images
         self._cache = PromptCache()
 
     def ids(self, messages: Sequence[Message], tools: Sequence[Tool], thinking: bool) -> TokenIds:
@@ -46,7 +47,7 @@ class Prompts:
 
             prepared, hides = list(earlier.messages[:kept]), list(earlier.hides[:kept])
             for message in messages[kept:]:
-                marked = in_parts(message, {"type": "image"}) if images and self._vision else message
+                marked = in_parts(message, {"type": "image"}) if images and self._images else message
                 safe, hidden = self.hide(marked)
                 prepared.append(self._renderer.prepared(safe, template))
                 hides.append(hidden)
@@ -54,10 +55,13 @@ class Prompts:
             tools = self._encoder.hide(given)
 
             render = partial(self._renderer.prompt, template, tools=tools, thinking=thinking)
-            middle = self._renderer.middle(template, prepared[:kept], tools)
+            middle = range(0) if images else self._renderer.middle(template, prepared[:kept], tools)
             text = _text(render, prepared, earlier, middle)
-            if any(hides) != any(earlier.hides):
-                earlier = _NO_PROMPT
+        if images:
+            text = self._expanded(text, images)
+        if any(hides) != any(earlier.hides):
+            earlier = _NO_PROMPT
+        with refusals():
             text_ids = self._encoder.extend(
                 earlier.text, earlier.text_ids, text, any(hides) or tools != given
             )
@@ -80,22 +84,30 @@ class Prompts:
                 safe["content"] = opening + hide(thought) + closing + hide(rest)
         return safe, hidden
 
+    def _expanded(self, text: bytes, images: Sequence[str]) -> bytes:
+        if not self._images:
+            raise RunError("only a local vision-language model is shown images. Or choose a view in text")
+        first, *rest = text.split(self._images.placeholder.encode())
+        if len(rest) != len(images):
+            raise RunError(f"the chat template has a place for {len(rest)} of the {len(images)} images")
+        expansions = (self._images.expansion(url).text.encode() for url in images)
+        return first + b"".join(own + after for own, after in zip(expansions, rest, strict=True))
+
     def _with_patches(self, text_ids: TokenIds, images: Sequence[str], earlier: Prompt) -> TokenIds:
-        if vision := self._vision:
-            kept = common_prefix(earlier.text_ids, text_ids)
-            shown = len(earlier.images) - earlier.text_ids[kept:].count(vision.placeholder)
-            if images[:shown] != earlier.images[:shown]:
-                kept = shown = 0
-            if shown + text_ids[kept:].count(vision.placeholder) == len(images):
-                patches, end = (
-                    map(vision.ids, images[shown:]),
-                    kept + shown * (len(vision.ids(images[0])) - 1),
-                )
-                added = (
-                    next(patches) if token == vision.placeholder else (token,) for token in text_ids[kept:]
-                )
-                return earlier.ids[:end] + tuple(token for ids in added for token in ids)
-        raise RunError("only a local SmolVLM or Idefics3 model is shown images. Or choose a view in text")
+        assert self._images
+        patch_id, expansion = self._images.patch_id, self._images.expansion
+        kept = (
+            common_prefix(earlier.text_ids, text_ids)
+            if images[: len(earlier.images)] == earlier.images
+            else 0
+        )
+        places = [(url, n) for url in images for n in range(expansion(url).patches)]
+        if text_ids.count(patch_id) != len(places):
+            raise RunError("a message spells the token that stands for an image's patch")
+        patches = starmap(Patch, places[text_ids[:kept].count(patch_id) :])
+        return earlier.ids[:kept] + tuple(
+            next(patches) if token == patch_id else token for token in text_ids[kept:]
+        )
 
 
 def _text(

@@ -53,7 +53,7 @@ class Renderer:
         calls, lists_tools = self._learn_calls(), own.shows("sample_tool", [], SAMPLE_TOOLS)
         if plain and not (lists_tools and calls and ADDRESS not in calls.lead):
             calls = None
-        self._supplies_calls = not calls
+        self.supplies_calls = not calls
         if not (calls and lists_tools):
             form, key = "plain" if plain else "hermes", own.thought_key or "reasoning_content"
             tokenizer.chat_template = supplied.with_tools(own.source, form, not calls, own.takes_parts, key)
@@ -81,7 +81,7 @@ class Renderer:
         if not locality or template.numbers_calls:
             return range(0)
         starts: Sequence[int] = range(len(prepared))
-        if joins := supplies and self._supplies_calls:
+        if joins := supplies and self.supplies_calls:
             # To the model's own template, results and the user's words in a row are one message.
             heard = [message["role"] in ("user", "tool") for message in prepared]
             starts = [n for n in starts if not (n and heard[n] and heard[n - 1])][:-1]
