@@ -16,7 +16,7 @@ from toys import Lamp
 
 import etude
 from etude.commands.model_summary import summary_of
-from etude.core.images import clean_images, in_parts, opened
+from etude.core.images import clean_images, opened
 from etude.core.policy import ACTOR, REFERENCE
 from etude.core.update import Role
 from etude.engine.device.memory_estimate import MemoryEstimate
@@ -29,7 +29,7 @@ SHOWN = [looking(*turns, seed=n, max_tokens=3) for n, turns in enumerate([([WIDE
 
 
 def test_the_manual_has_a_row_for_each_family_and_no_failure():
-    rows = PAGE.read_text("utf-8").partition(HEADER)[2].partition("\n\n")[0].splitlines()
+    rows = PAGE.read_text("utf-8").partition(HEADER)[2].partition("\n<!--")[0].splitlines()
     assert [row.split(" | ")[0] for row in rows] == [f"| {name}" for name in FAMILIES]
     assert not any("**no**" in row for row in rows)
 
@@ -47,7 +47,16 @@ def test_log_probabilities_are_those_of_transformers_given_its_processors_output
     (reply,) = tiny.sample(engine, SHOWN[1:])
     processor, tokens = engine.chat.images._processor, reply.tokens
     text = engine.chat.tokenizer.apply_chat_template(
-        [{"role": m["role"], "content": [*[{"type": "image"}] * len(m.get("images", ())), {"type": "text", "text": m["content"]}]} for m in SHOWN[1].messages],
+        [
+            {
+                "role": m["role"],
+                "content": [
+                    *[{"type": "image"}] * len(m.get("images", ())),
+                    {"type": "text", "text": m["content"]},
+                ],
+            }
+            for m in SHOWN[1].messages
+        ],
         tokenize=False,
         add_generation_prompt=True,
     )

@@ -57,7 +57,13 @@ _DELTA = {
 }
 _DELTA_MOE = {**_DELTA, **_MOE, "num_experts": 4, "shared_expert_intermediate_size": 16}
 _MROPE = _rope(mrope_section=[2, 1, 1], mrope_interleaved=True, partial_rotary_factor=1.0)
-_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_n_groups": 1, "mamba_chunk_size": 16}
+_MAMBA = {
+    "mamba_n_heads": 8,
+    "mamba_d_head": 8,
+    "mamba_d_state": 8,
+    "mamba_n_groups": 1,
+    "mamba_chunk_size": 16,
+}
 _CONV = {"layer_types": ["conv", "full_attention"] * 2}
 _GEMMA4 = {
     **_WINDOWS,
@@ -124,7 +130,9 @@ FAMILIES = {
         },
     ),
     "Falcon-H1": Family("falcon_h1", None, {**_MAMBA, "mamba_d_ssm": 64}),
-    "Mamba-2": Family("mamba2", None, {"num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 1, "chunk_size": 16}),
+    "Mamba-2": Family(
+        "mamba2", None, {"num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 1, "chunk_size": 16}
+    ),
     "Mamba": Family("mamba", None, {"state_size": 4}),
     "Jamba": Family(
         "jamba", None, {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4, "mamba_d_state": 4}
