@@ -25,6 +25,7 @@ from etude.core.policy import ACTOR, Request
 from etude.core.task import Task
 from etude.engine.model.vision import vision_of
 from etude.envs.screens.steps import Label, rule_reward
+from etude.envs.web.miniwob import coarse, percent
 from etude.serve.calls import Refusal, conversation
 from etude.view.library import Library
 from tests.engine.test_runners import outcome
@@ -236,6 +237,11 @@ def test_ui_r1_pays_for_type_place_and_format(answer, reward):
     )
     assert sum(rule_reward(answer, label).values()) == reward - 1
     assert sum(rule_reward("<think></think><answer>scroll up</answer>", Label("scroll")).values()) == 3
+
+
+def test_miniwobs_expert_clicks_the_middle_of_a_cell_unless_that_would_miss():
+    assert percent(coarse((20.0, 50.0, 52.0, 84.0))) == "35 65"
+    assert percent(coarse((30.0, 50.0, 34.0, 84.0))) == "32 67"
 
 
 def test_ui_r1s_records_are_read_and_a_missing_screenshot_is_named():

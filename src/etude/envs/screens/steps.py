@@ -16,7 +16,7 @@ from etude.core.task import Task
 from etude.data.files.cells import value_in
 from etude.envs.screens.tags import answer_in, tagged_pattern
 from etude.envs.tasks.fields import field_of, request_of, with_opening
-from etude.envs.web.miniwob import POINT, MiniWob, percent
+from etude.envs.web.miniwob import POINT, MiniWob, coarse, percent
 from etude.utils.errors import UsageError
 
 KINDS = ("click", "scroll", "open_app", "input_text", "navigate_back")
@@ -74,6 +74,7 @@ class ScreenSteps(Env):
 
     def reset(self, task: Task) -> Observation:
         request, image, self._label = self._read(task) if task.data else self._from_miniwob(task)
+        self._aim = self._label.box if task.data else coarse(self._label.box)
         actions = "|".join([f"click {POINT}", *(f"{kind}( [^<]{{1,60}})?" for kind in KINDS[1:])])
         regex = tagged_pattern(actions, self._think) if self._constrain else None
         seen = Observation(f"{_HOW}\n{request[-1]['content']}", regex=regex, images=[image])
@@ -84,7 +85,7 @@ class ScreenSteps(Env):
         return Step(Observation("Done."), parts, done=True, success=all(parts.values()))
 
     def expert(self) -> str:
-        kind, box = self._label
+        kind, box = self._label.kind, self._aim
         return f"<think></think><answer>{kind}{f' {percent(box)}' if box else ''}</answer>"
 
     def _from_miniwob(self, task: Task) -> tuple[list[Message], str, Label]:

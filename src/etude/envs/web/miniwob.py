@@ -100,7 +100,11 @@ class MiniWob(Env):
         if not element:
             return None
         if self._by_sight:
-            return f"type {word}" if word and element["focused"] else f"click {percent(self.target()[1])}"
+            return (
+                f"type {word}"
+                if word and element["focused"]
+                else f"click {percent(coarse(self.target()[1]))}"
+            )
         return f"type {element['ref']} {word}" if word else f"click {element['ref']}"
 
     def target(self) -> tuple[str, Box]:
@@ -168,6 +172,16 @@ def percent(box: Box) -> str:
     """Its centre, as a click names it."""
     left, top, right, bottom = box
     return " ".join(f"{min(max(round(edges / 2), 0), 99):02d}" for edges in (left + right, top + bottom))
+
+
+def coarse(box: Box) -> Box:
+    """The cell of a ten by ten grid that has the box's centre, unless the cell's own centre misses the box.
+
+    No model can see the last digit of an exact centre, so imitating that would mostly add noise.
+    """
+    left, top, right, bottom = box
+    x, y = ((low + high) // 20 * 10 for low, high in ((left, right), (top, bottom)))
+    return (x, y, x + 10, y + 10) if left + 1 < x + 5 < right - 1 and top + 1 < y + 5 < bottom - 1 else box
 
 
 def _line(element: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from etude.core.episode import Episode, Turn
+from etude.core.episode import Episode, Turn, tied
 from etude.core.policy import ACTOR
 from etude.core.update import Batch, Example, Role
 from etude.core.value import Query, Target
@@ -117,7 +117,9 @@ class Archer(CriticSettings, TemporalDifference):
         advantages = q_minus_v(ctx, [action_query(self, ctx, state, turn) for state, turn in acted])
         scored = [episode for episode in played if not episode.failed]
         seen = experience(ctx, scored)
-        for_choices = self.explore * seen.stuck_share(scored)
+        # Advantages are not normalised here. Where success is rare, a whole barrier would outweigh them.
+        spread = 1.0 if tied(scored) else statistics.pstdev(episode.reward for episode in scored)
+        for_choices = self.explore * seen.stuck_share(scored) * min(spread, 1.0)
         for_text = self.explore if seen.stuck(scored) and opens_alike(scored) else 0.0
         bonus = self.choice_entropy * statistics.pstdev(advantages or [0.0])
 
