@@ -54,8 +54,8 @@ def test_archer_waits_for_its_critic_and_resamples_few_old_states():
     assert updates == [0, 0, 0, 0, 6] and asked == [0, 5, 5, 5, 5 + 6 * 48 * 4]
 
 
-@pytest.mark.parametrize(("successes", "share"), [(0, 1.0), (1, 0.95**8 * (0.05 * 0.95) ** 0.5)])
-def test_archers_barrier_shrinks_to_the_rewards_spread_once_an_episode_succeeds(successes, share):
+@pytest.mark.parametrize(("successes", "share"), [(0, 1.0), (1, 0.95**8 * 0.1)])
+def test_archers_barrier_shrinks_once_an_episode_succeeds(successes, share):
     method = method_of("archer", critic_steps=1, critic_warmup=0, actor_steps=1)
     episodes = [played(turn(f"{n}", "x", float(n < successes), choices=("x", "y"))) for n in range(20)]
     (update,) = Tables(lambda request: "x").run(method, episodes)

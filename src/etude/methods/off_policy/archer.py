@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from etude.core.episode import Episode, Turn, tied
+from etude.core.episode import Episode, Turn, all_equal
 from etude.core.policy import ACTOR
 from etude.core.update import Batch, Example, Role
 from etude.core.value import Query, Target
@@ -41,6 +41,8 @@ from etude.methods.parts.temporal_difference import (
 BASELINE = "token_baseline"
 # The actor learns only what the twins know, so their heads train longer and faster than another critic's.
 HEAD_STEPS, HEAD_RATE_SCALE = 192, 2.5
+# Advantages are not normalised here. Where success is rare the whole barrier would outweigh them.
+BARRIER_BESIDE_SIGNAL = 0.1
 
 
 class Archer(CriticSettings, TemporalDifference):
@@ -117,9 +119,8 @@ class Archer(CriticSettings, TemporalDifference):
         advantages = q_minus_v(ctx, [action_query(self, ctx, state, turn) for state, turn in acted])
         scored = [episode for episode in played if not episode.failed]
         seen = experience(ctx, scored)
-        # Advantages are not normalised here. Where success is rare, a whole barrier would outweigh them.
-        spread = 1.0 if tied(scored) else statistics.pstdev(episode.reward for episode in scored)
-        for_choices = self.explore * seen.stuck_share(scored) * min(spread, 1.0)
+        has_signal = not all_equal([seen.lowest or 0.0, seen.highest or 0.0])
+        for_choices = self.explore * seen.stuck_share(scored) * (BARRIER_BESIDE_SIGNAL if has_signal else 1.0)
         for_text = self.explore if seen.stuck(scored) and opens_alike(scored) else 0.0
         bonus = self.choice_entropy * statistics.pstdev(advantages or [0.0])
 
