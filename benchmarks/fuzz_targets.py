@@ -562,7 +562,7 @@ def command_lines() -> Target:
     def parse(line: str) -> None:
         # An argument holds no NUL, and bytes that are not UTF-8 arrive as surrogates.
         arguments = line.replace("\0", "").replace("\ud800", "\udc80").split(" ")
-        overrides = raw.from_arguments(next(iter(sweep.combinations(arguments).values()), arguments))
+        overrides = next(iter(sweep.combinations(arguments).values()), None) or raw.from_arguments(arguments)
         use_recipe(raw.starting_point(None, overrides), overrides)
 
     return Target(seeds, parse)

@@ -12,13 +12,25 @@ from etude.core.episode import Episode, Turn
 from etude.core.episode import groups_of as groups
 from etude.core.policy import Policy, Reply, Request, Tokens
 from etude.core.task import Task
-from etude.utils.errors import EtudeError, RunError, UsageError
+from etude.utils.errors import EtudeError, RunError, Stop, UsageError
 from etude.utils.openmp import limit_spinning
 
 if TYPE_CHECKING:
     from etude import credit, losses
     from etude.collect.request import RolloutRequest, fork
-    from etude.commands.api import check, collect_episodes, evaluate, export, read_episodes, train, train_with
+    from etude.commands.agent import Agent
+    from etude.commands.api import (
+        check,
+        collect_episodes,
+        evaluate,
+        evaluate_records,
+        export,
+        load,
+        read_episodes,
+        sweep,
+        train,
+        train_with,
+    )
     from etude.core.fields import CodeRef, DataFile, DataPath, FilePath, Helper, ModelName, Teacher
     from etude.core.update import Batch, Example, Role, TopK
     from etude.core.value import Head, Query, Target
@@ -31,6 +43,7 @@ limit_spinning()
 
 __version__ = "0.1.0"
 __all__ = [
+    "Agent",
     "Batch",
     "CodeRef",
     "Context",
@@ -57,6 +70,7 @@ __all__ = [
     "RunError",
     "Session",
     "Step",
+    "Stop",
     "Target",
     "Task",
     "Teacher",
@@ -69,11 +83,14 @@ __all__ = [
     "collect_episodes",
     "credit",
     "evaluate",
+    "evaluate_records",
     "export",
     "fork",
     "groups",
+    "load",
     "losses",
     "read_episodes",
+    "sweep",
     "train",
     "train_with",
 ]

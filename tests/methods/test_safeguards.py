@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from helpers import method_of
 from tables import ONE_PASS, Tables, flat, pairs, played, raw, spelling, step, text, turn
 
 from etude.config.migrations import migrated
-from etude.credit.selection import barrier
 from etude.credit.trees import Action, sibling_actions
+from etude.engine.critics.value_heads import ValueHeads
 from etude.methods import METHODS
 
 
@@ -54,14 +55,6 @@ def test_archer_waits_for_its_critic_and_resamples_few_old_states():
     assert updates == [0, 0, 0, 0, 6] and asked == [0, 5, 5, 5, 5 + 6 * 48 * 4]
 
 
-@pytest.mark.parametrize(("successes", "share"), [(0, 1.0), (1, 0.95**8 * 0.1)])
-def test_archers_barrier_shrinks_once_an_episode_succeeds(successes, share):
-    method = method_of("archer", critic_steps=1, critic_warmup=0, actor_steps=1)
-    episodes = [played(turn(f"{n}", "x", float(n < successes), choices=("x", "y"))) for n in range(20)]
-    (update,) = Tables(lambda request: "x").run(method, episodes)
-    assert update.examples[0].barrier == pytest.approx(barrier(episodes[0], method.explore) * share)
-
-
 @pytest.mark.parametrize(
     ("fields", "steps", "scale"),
     [({}, 192, 2.5), ({"critic_steps": 3, "critic_rate": 1e-3}, 3, 1.0), ({"critic": "adapter"}, 2, 1.0)],
@@ -70,6 +63,20 @@ def test_archers_heads_train_longer_and_faster_unless_told_otherwise(fields, ste
     context = Tables(lambda request: "x")
     context.run(method_of("archer", critic_batch=1, **fields), [played(("s", "x", 1.0))])
     assert [update.lr_scale for update in context.fits] == [scale] * steps
+
+
+def test_a_unit_of_archers_heads_is_active_whatever_its_biases():
+    (head,) = {role.head for role in method_of("archer").roles() if role.head}
+
+    def varies(head):
+        torch.manual_seed(0)
+        heads, features = ValueHeads(head, 8), torch.randn(5, 16)
+        heads.calibrate(features, is_q := torch.zeros(5, dtype=torch.bool))
+        for name, weight in heads.banks.named_parameters():
+            weight.data = torch.randn(weight.shape) - (100 if name.endswith("bias") else 0)
+        return heads(features, is_q).std(0).min() > 0
+
+    assert varies(head) and not varies(replace(head, layer_norm=False))
 
 
 def test_archers_v_learns_from_the_present_actors_actions_alone():

@@ -178,8 +178,7 @@ def check_etude(words):
         given = filled_in(words)
         settings = [word.replace("@URL", "@http://127.0.0.1/v1") for word in given if "=" in word]
         name = next((word for word in given if "=" not in word and not word.startswith("--")), None)
-        for each in combinations(settings).values() or [settings]:
-            overrides = raw.from_arguments(each)
+        for overrides in combinations(settings, name).values() or [raw.from_arguments(settings)]:
             resolve(raw.starting_point(name, overrides), overrides)
 
 

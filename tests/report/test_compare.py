@@ -56,11 +56,10 @@ def test_equal_methods_are_within_noise_at_least_19_times_in_20(seeds, luck):
 
 def test_only_names_and_numbers_make_a_grid():
     assert combinations(["agent.system=Go left,right", "method.thresholds=[0,1]", "env.code=1,2"]) == {}
-    assert combinations(["method=a,b", "steps=1", "method.kl=0,1e-3"])["b-method.kl_1e_3"] == [
-        "steps=1",
-        "method=b",
-        "method.kl=1e-3",
-    ]
+    assert combinations(["method=a,b", "steps=1", "method.kl=0,1e-3"])["b-method.kl_1e_3"] == {
+        "steps": "1",
+        "method": {"name": "b", "kl": "1e-3"},
+    }
     with pytest.raises(etude.UsageError, match="more than 256"):
         combinations([f"{key}={','.join(map(str, range(99)))}" for key in ("seed", "steps", "method.kl")])
 

@@ -19,8 +19,10 @@ from helpers import command, lines, small_run
 from serving import etude_server, post
 
 import etude
+from etude.backends.endpoint import Endpoint
 from etude.collect.scripted import ScriptedSampler
 from etude.core.calls import ToolCall
+from etude.core.constraint import constraint_of
 from etude.core.policy import Reply, Request, answer_all
 from etude.engine.sampling.scheduler import LocalSampler
 from etude.serve import http
@@ -102,7 +104,52 @@ def test_tools_schemas_and_choices_bind_the_reply(url):
     ]
 
 
-def test_a_tool_loop_is_the_same_turns_in_either_protocol_streamed_or_not():
+def test_truncated_sampling_and_a_count_of_tokens(url):
+    chat, claude = openai.OpenAI(base_url=url, api_key="none"), anthropic.Anthropic(base_url=url, api_key="k")
+
+    def text(**options):
+        return chat.chat.completions.create(**HI, **options).choices[0].message.content
+
+    greedy = text(temperature=0)
+    assert (
+        text(seed=1)
+        != greedy
+        == text(top_p=1e-6)
+        == text(extra_body={"top_k": 1})
+        == text(extra_body={"min_p": 1})
+    )
+    assert (
+        chat.responses.create(model="m", input="hi", max_output_tokens=12, top_p=1e-6).output_text == greedy
+    )
+    asked = {"model": "m", "messages": [user("hi")], "tools": [{"name": "add", "input_schema": ADD}]}
+    counted = claude.messages.count_tokens(**asked).input_tokens
+    assert counted == claude.messages.create(**asked, max_tokens=1).usage.input_tokens > 50
+    assert chat.models.retrieve("any/name").id == "any/name"
+
+
+def test_beside_tools_a_reply_is_a_call_or_the_typed_answer(url):
+    client, closed = openai.OpenAI(base_url=url, api_key="none"), {**ADD, "additionalProperties": False}
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": closed}}
+    asked = {**HI, "max_tokens": 80, "tools": TOOLS[:1], "response_format": form, "n": 16, "seed": 0}
+    messages = [choice.message for choice in client.chat.completions.create(**asked).choices]
+    answers = [json.loads(message.content) for message in messages if not message.tool_calls]
+    assert 0 < len(answers) < 16 and all(answer in ({"a": 1}, {"a": 2}) for answer in answers)
+
+
+def test_an_endpoint_is_called_through_the_responses_api(url):
+    requests = [
+        Request((user("hi"),), 0, max_tokens=8, temperature=0),
+        Request((user("hi"),), 0, choices=("up", "down"), temperature=0),
+        Request(
+            (user("hi"),), 0, max_tokens=80, temperature=0, constraint=constraint_of(None, None, None, TOOLS)
+        ),
+    ]
+    with closing(Endpoint(f"m@{url}/responses")) as responses, closing(Endpoint(f"m@{url}")) as chat:
+        found = [responses.reply(request) for request in requests]
+        assert found == [chat.reply(request) for request in requests] and found[2].tool_calls
+
+
+def test_a_tool_loop_is_the_same_turns_in_each_protocol_streamed_or_not():
     def by_openai(task, base_url, api_key):
         chat = openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions
         messages = [{"role": "system", "content": "Be brief."}, user([{"type": "text", "text": "hi"}])]
@@ -128,15 +175,34 @@ def test_a_tool_loop_is_the_same_turns_in_either_protocol_streamed_or_not():
         messages = [user("hi"), {"role": "assistant", "content": first.content}, user([result])]
         return client.messages.create(messages=messages, **asked).content[0].text == "Three."
 
+    def by_responses(task, base_url, api_key):
+        responses = openai.OpenAI(base_url=base_url, api_key=api_key).responses
+        tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+        asked = {"model": "m", "instructions": "Be brief.", "tools": tools}
+        if task["seed"]:
+            with responses.stream(input="hi", **asked) as stream:
+                first = stream.get_final_response()
+            asked["previous_response_id"], earlier = first.id, []
+        else:
+            first = responses.create(input="hi", store=False, **asked)
+            earlier = [user("hi"), *(item.to_dict() for item in first.output)]
+            with pytest.raises(openai.BadRequestError, match="was not stored"):
+                responses.create(input="hi", previous_response_id=first.id, **asked)
+        result = {"type": "function_call_output", "call_id": first.output[0].call_id, "output": "3"}
+        return responses.create(input=[*earlier, result], **asked).output_text == "Three."
+
     script = ScriptedSampler(lambda r: "Three." if len(r.messages) > 2 else ToolCall("add", {"a": 2}).action)
-    episodes = [episode for agent in (by_openai, by_anthropic) for episode in capture(agent, 2, script)]
-    assert [(episode.error, episode.success) for episode in episodes] == [(None, True)] * 4
+    episodes = [
+        episode for agent in (by_openai, by_anthropic, by_responses) for episode in capture(agent, 2, script)
+    ]
+    assert [(episode.error, episode.success) for episode in episodes] == [(None, True)] * 6
     assert all(episode.turns == episodes[0].turns for episode in episodes)
 
 
 IMAGE = user([{"type": "image_url", "image_url": {"url": "data:,"}}])
 REFUSED = [
-    ({"top_p": 0.5}, "top_p"),
+    ({"top_p": 1.5}, "top_p"),
+    ({"presence_penalty": 0.5}, "presence_penalty"),
     ({"logit_bias": {"1": 5}}, "logit_bias"),
     ({"frobnicate": 1}, "frobnicate"),
     ({"thinking": {"type": "deep"}}, "thinking"),
@@ -171,7 +237,7 @@ def test_bad_bodies_routes_and_origins_are_refused_and_the_server_goes_on(url):
     with closing(HTTPConnection(urlsplit(url).netloc)) as connection:
         connection.request("POST", "/v1/messages", b"", {"Content-Length": str(2**30)})
         assert json.load(connection.getresponse())["error"]["type"] == "request_too_large"
-    assert post(f"{url}/responses", HI)[0] == post(f"{url}/reward", 1)[0] == 404
+    assert post(f"{url}/embeddings", HI)[0] == post(f"{url}/reward", 1)[0] == 404
     assert post(f"{url}/models", None, Host="rebound.example")[0] == 403
     assert post(f"{url}/chat/completions", HI, Origin="https://page.example")[0] == 403
     assert post(f"{url}/chat/completions", {**HI, "top_p": 1, "logprobs": False, "user": "u"})[0] == 200

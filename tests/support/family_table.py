@@ -16,8 +16,8 @@ from etude.core.constraint import clean_tools, constraint_of
 from etude.core.images import clean_images
 from etude.core.policy import ACTOR, Request
 from etude.core.update import Role
+from etude.engine.export.transformers_model import write_model
 from etude.engine.model.checkpoint_io import save_state
-from etude.engine.model.export import write_model
 from etude.engine.settings import ModelSettings
 from tests.engine.test_runners import PLAIN, nested_turns, outcome, random_turns
 

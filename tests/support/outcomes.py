@@ -26,7 +26,9 @@ def verify(words, output, earlier, caps):
             assert "[method]" in output and runs() == earlier
         case ["train", *rest]:
             trained = [run for run, steps in runs().items() if steps > earlier.get(run, 0)]
-            assert len(trained) == (len(combinations(rest)) or 1), "It did not train once for each recipe."
+            assert len(trained) == (len(combinations([word for word in rest if "=" in word])) or 1), (
+                "It did not train once for each recipe."
+            )
             for run in trained:
                 verify_run(run, settings, caps)
         case ["eval", *_]:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from etude.agents.function_host import FunctionHost
 from etude.core.calls import parse_json
 from etude.core.env import EnvHandle
 from etude.core.fields import CodeRef, Command
@@ -30,7 +31,12 @@ _functions: WeakKeyDictionary[asyncio.AbstractEventLoop, Any] = WeakKeyDictionar
 
 
 async def capture(
-    env: EnvHandle, policy: Policy, *, function: CodeRef | None = None, command: Command | None = None
+    env: EnvHandle,
+    policy: Policy,
+    *,
+    function: CodeRef | None = None,
+    command: Command | None = None,
+    isolate: bool = True,
 ) -> None:
     """Runs your own function or program, which calls the model over HTTP and reports its reward.
 
@@ -39,13 +45,15 @@ async def capture(
     Args:
         function: Your function, as `file.py:name`. It is called with the task, `base_url` and `api_key`.
         command: Your program. It reads the task as JSON on its standard input, and prints its reward last.
+        isolate: Run the function outside the trainer's process, so that a crash costs only its episode.
     """
     if not isinstance(env, OutsideHandle):
         return  # It cannot be replayed.
     task = {**env.task.data, "id": env.task.id, "seed": env.task.seed}
     with Gateway.here().session(env) as session:
         try:
-            agent = _call(function, task, session) if function else _run(command or "", task, session)
+            call = _call_apart if isolate else _call
+            agent = call(function, task, session) if function else _run(command or "", task, session)
             result = await agent
         except Exception:
             # Giving up at a limit is the agent's own doing, and is scored.
@@ -60,6 +68,12 @@ async def capture(
         raise RunError(
             f"the agent gave no reward. It must {'return' if function else 'print'} one, or post it"
         )
+
+
+async def _call_apart(function: str, task: dict[str, Any], session: EpisodeSession) -> object:
+    if (loop := asyncio.get_running_loop()) not in _functions:
+        _functions[loop] = FunctionHost(function)
+    return await _functions[loop].call(task, session.url, session.key, session.restart)
 
 
 async def _call(function: str, task: dict[str, Any], session: EpisodeSession) -> object:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from etude.core.calls import ToolCall, dump, json_in, parse_json
 from etude.core.images import in_parts
-from etude.core.policy import Message, Reply, Request, Stop
+from etude.core.policy import WHOLE, Message, Reply, Request, Stop
 from etude.core.thoughts import has_mark
 from etude.engine.text.turn_parser import TurnSyntax
 from etude.utils.errors import RunError
@@ -31,6 +31,10 @@ def fields_of(request: Request, without: Collection[str] = ()) -> dict[str, obje
     messages, constraint, room = list(request.messages), request.constraint, request.max_tokens
     fields: dict[str, object] = {"temperature": request.temperature, "seed": request.seed % 2**31}
     fields |= {"stop": list(request.stop[:MAX_STOPS])} if request.stop else {}
+    cuts = {
+        name: value for name, value in request.truncation._asdict().items() if value != getattr(WHOLE, name)
+    }
+    fields |= {"extra_body": cuts} if cuts else {}
     if request.choices:
         choice = {"choice": {"type": "string", "enum": list(request.choices)}}
         schema = {"type": "object", "properties": choice, "required": ["choice"]}
@@ -46,6 +50,8 @@ def fields_of(request: Request, without: Collection[str] = ()) -> dict[str, obje
     elif constraint and constraint.tools:
         fields["tools"] = [{"type": "function", "function": tool} for tool in constraint.tools]
         fields["tool_choice"] = "auto" if constraint.kind == "unconstrained" else constraint.kind
+        if constraint.answer:
+            fields["response_format"] = _format(constraint.answer)
     if CAP not in without:
         fields["max_completion_tokens" if "max_tokens" in without else "max_tokens"] = room
     kept = {name: value for name, value in fields.items() if name not in without}

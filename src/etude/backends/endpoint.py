@@ -1,4 +1,7 @@
-"""A model behind an OpenAI-compatible URL, named as `MODEL@URL`, or as `URL` if it is the only one there."""
+"""A model behind an OpenAI-compatible URL, named as `MODEL@URL`, or as `URL` if it is the only one there.
+
+A URL that ends in `/responses` is called through the Responses API, and any other through chat completions.
+"""
 
 import os
 import re
@@ -9,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from etude.backends import responses
 from etude.backends.addresses import ADDRESS, base_url, is_openais, key_for
 from etude.backends.completions import CAP, fields_of, reply_of
 from etude.backends.refusals import CONTEXT_FULL, fields_named
@@ -59,7 +63,9 @@ class Endpoint:
             raise UsageError(
                 f"{name!r} is not an endpoint. Write MODEL@URL, as in my-model@http://localhost:8000/v1."
             )
-        self._url, self._any_temperature = base_url(address["url"]), any_temperature
+        url = address["url"].rstrip("/")
+        self._url, self._any_temperature = base_url(url.removesuffix("/responses")), any_temperature
+        self._has_responses = url.endswith("/responses")
         key = key_for(self._url) or "none"
         if urlsplit(self._url).username:
             raise UsageError("An endpoint's URL is saved with the run. Put its key in ETUDE_API_KEY instead.")
@@ -117,7 +123,7 @@ class Endpoint:
         while True:
             fields = fields_of(request, without)
             try:
-                completion = self._client.chat.completions.create(model=self._model, **fields)
+                completion = self._create(fields)
             except self._openai.AuthenticationError as error:  # Some list their models to anyone.
                 raise self._refused_key(error) from None
             except self._openai.APIError as error:
@@ -127,6 +133,11 @@ class Endpoint:
             for name in without - self._warned:
                 self._warn(name)
             return completion
+
+    def _create(self, fields: dict[str, Any]) -> "ChatCompletion":
+        if self._has_responses:
+            return responses.complete(self._client, self._model, fields)
+        return self._client.chat.completions.create(model=self._model, **fields)
 
     def _to_leave_out(self, error: "APIError", fields: dict[str, Any]) -> set[str]:
         """Raises if the request is not worth making again."""

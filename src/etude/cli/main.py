@@ -4,7 +4,7 @@ import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -51,19 +51,32 @@ def evaluate(
     """Measure a run, a model, an endpoint (MODEL@URL) or the expert on held-out tasks.
 
     For example: etude eval runs/my-run episodes=500 samples=5
+
+    With data=FILE it gives the loss and the preference accuracy on those records.
     """
     with working(traceback):
         from etude.commands.evaluate import run_evaluation
+        from etude.commands.evaluate_records import run_record_evaluation
         from etude.config.raw import from_arguments
-        from etude.report.progress import describe_evaluation, describe_groups
+        from etude.report.progress import describe_evaluation, describe_groups, describe_records
         from etude.utils.text import printable
 
         if "=" in target and not Path(target).exists():
             raise UsageError("Name a run or a model first: etude eval RUN_OR_MODEL [KEY=VALUE]...")
-        result = run_evaluation(target, checkpoint, from_arguments(settings or []))
-    lines = [f"Held-out success: {describe_evaluation(result)}", *describe_groups(result)]
-    lines += [f"The first fault: {printable(result.error or '')}"] if result.failed else []
-    show(asdict(result), "\n".join(lines), as_json)
+        if "data" in (overrides := from_arguments(settings or [])):
+            scores = run_record_evaluation(target, checkpoint, overrides)
+            value, lines = (
+                asdict(scores),
+                [f"{scores.records} records: {describe_records(scores.loss, scores.accuracy)}"],
+            )
+        else:
+            result = run_evaluation(target, checkpoint, overrides)
+            value, lines = (
+                asdict(result),
+                [f"Held-out success: {describe_evaluation(result)}", *describe_groups(result)],
+            )
+            lines += [f"The first fault: {printable(result.error or '')}"] if result.failed else []
+    show(value, "\n".join(lines), as_json)
 
 
 @app.command()
@@ -124,18 +137,46 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
     settings: Settings = None,
     merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, not an adapter.")] = False,
+    format: Annotated[
+        str, typer.Option(help="transformers, or gguf for llama.cpp and Ollama.")
+    ] = "transformers",
+    precision: Annotated[
+        str | None, typer.Option(help="Of a whole model: fp32, bf16, fp16, or in GGUF q8_0.")
+    ] = None,
+    with_code: Annotated[bool, typer.Option("--with-code", help="Add your modules, for etude.load.")] = False,
+    converter: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="llama.cpp's convert_hf_to_gguf.py.")
+    ] = None,
     checkpoint: Checkpoint = None,
     as_json: Json = False,
     traceback: Traceback = False,
 ) -> None:
-    """Write a run's model for plain Transformers and PEFT. If its base model has moved, add model=PLACE."""
+    """Write a run's model for use without Etude. If its base model has moved, add model=PLACE."""
     with working(traceback):
         from etude.config.raw import from_arguments
 
-        etude.export(
-            run, folder, merge=merge, checkpoint=checkpoint or "latest", **from_arguments(settings or [])
-        )
+        options: dict[str, Any] = {"format": format, "precision": precision, "converter": converter}
+        options |= {"merge": merge, "with_code": with_code, "checkpoint": checkpoint or "latest"}
+        etude.export(run, folder, **from_arguments(settings or []) | options)
     show({"folder": folder}, f"Exported to {folder}", as_json)
+
+
+@app.command()
+def chat(
+    target: Annotated[Path, typer.Argument(metavar="RUN_OR_EXPORT")],
+    settings: Settings = None,
+    checkpoint: Checkpoint = None,
+    traceback: Traceback = False,
+) -> None:
+    """Ask a trained agent, which uses its tools. eval.temperature=0 makes it greedy."""
+    screen = sys.stdout
+    with working(traceback):
+        from etude.cli.chat import chat_in_terminal
+        from etude.commands.agent import load_agent
+        from etude.config.raw import from_arguments
+
+        with load_agent(target, checkpoint, from_arguments(settings or [])) as agent:
+            chat_in_terminal(agent, screen)
 
 
 @app.command("list")

@@ -92,6 +92,9 @@ def serve(
     record: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Add the traffic to a .jsonl file.")
     ] = None,
+    agent: Annotated[
+        bool, typer.Option("--agent", help="Answer with the whole agent and its tools.")
+    ] = False,
     checkpoint: Checkpoint = None,
     traceback: Traceback = False,
 ) -> None:
@@ -101,7 +104,7 @@ def serve(
         from etude.commands.serve.main import ServeSettings, run_serving
         from etude.config.raw import from_arguments
 
-        where = ServeSettings(host=host, port=port, token=token, record=record)
+        where = ServeSettings(host=host, port=port, token=token, record=record, agent=agent)
         run_serving(
             target,
             checkpoint,

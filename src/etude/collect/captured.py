@@ -6,7 +6,7 @@ from etude.collect.episode_builder import EpisodeOver
 from etude.collect.rollout import Rollout
 from etude.core.constraint import Constraint
 from etude.core.env import Step
-from etude.core.policy import Message, Reply
+from etude.core.policy import Message, Reply, counting
 from etude.utils.errors import RunError
 
 
@@ -33,6 +33,15 @@ class CapturedRollout(Rollout):
         if self._record.ending == "context":  # The agent has shortened its prompt.
             self._record.ending = None
         return reply
+
+    async def count(self, messages: Sequence[Message], constraint: Constraint | None) -> int:
+        if not (tokens := (await self._policy.unrecorded(counting(messages, constraint))).tokens):
+            raise RunError("Only a local model can count tokens.")
+        return len(tokens.prompt_ids)
+
+    def withdraw_all(self) -> None:
+        for turn in self._record.turns:
+            self._record.withdraw(turn.reply)
 
     def withdraw(self, reply: Reply) -> None:
         self._record.withdraw(reply)

@@ -86,6 +86,7 @@ class RolloutPolicy:
             role if rollout.role == ACTOR or role == FROZEN else rollout.role,
             constraint,
             rollout.group,
+            rollout.truncation,
         )
         if not rollout.script:
             reply = await self._sample(request)
@@ -95,6 +96,10 @@ class RolloutPolicy:
             raise EpisodeOver
         self._record.answer(index, reply, request.role)
         return reply
+
+    async def unrecorded(self, request: Request) -> Reply:
+        with self._idle.waiting():
+            return await self._ask(request)
 
     async def _sample(self, request: Request) -> Reply:
         with self._idle.waiting():

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from etude.agents.settings import AgentSettings, SpeakerWeights
 from etude.core.episode import Episode, Turn
-from etude.core.policy import ACTOR, Message
+from etude.core.policy import ACTOR, WHOLE, Message, Truncation
 from etude.core.task import Task
 from etude.envs.runtime.hosts import EnvHost
 from etude.envs.settings import EnvSettings
@@ -35,6 +35,7 @@ class RolloutRequest:
     script: Callable[[Turn], str | None] | None = None
     bare: bool = False
     max_turns: int | None = None
+    truncation: Truncation = WHOLE
 
 
 @dataclass(frozen=True)

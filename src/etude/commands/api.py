@@ -1,14 +1,18 @@
 """Etude from a script or a notebook. Settings are the recipe's keys, nested or dotted."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from etude.commands.agent import Agent, load_agent
 from etude.commands.check import Report, run_check
 from etude.commands.collect import Collection, run_collection
 from etude.commands.evaluate import run_evaluation
-from etude.commands.export import run_export
+from etude.commands.evaluate_records import run_record_evaluation
+from etude.commands.export.main import ExportSettings, run_export
+from etude.commands.sweep import cells, require_no_failure, run_grid
 from etude.commands.train import Loop, run_training
 from etude.config.raw import from_call
 from etude.core.episode import Episode
@@ -18,6 +22,7 @@ from etude.data.episodes.files import read_episode_file
 from etude.methods.own_loop import OWN_LOOP, OwnLoop
 from etude.report.evaluation import Evaluation
 from etude.report.progress import Progress, describe_result
+from etude.report.record_scores import RecordScores
 from etude.report.result import TrainResult
 from etude.store.run_folder import RunFolder, by_step
 from etude.utils.errors import UsageError
@@ -48,6 +53,28 @@ def train_with(
     return _train(recipe, resume, {**settings, "method": declared}, loop)
 
 
+def sweep(
+    grid: Mapping[str, Sequence[object]],
+    recipe: Place | None = None,
+    *,
+    cell: int | None = None,
+    **settings: Any,
+) -> list[TrainResult]:
+    """Train each combination, in one folder: `sweep({"method": ["grpo", "ppo"], "seed": [0, 1]})`.
+
+    With `cell`, only the run of that number. If some fail, the others are trained before that is raised.
+    """
+    if not grid or any(
+        isinstance(each, str) or not isinstance(each, Sequence) or not each for each in grid.values()
+    ):
+        raise UsageError("A grid has a list of values for each of its settings.")
+    finished, failures = run_grid(
+        None if recipe is None else Path(recipe), cells(from_call(settings), grid), cell
+    )
+    require_no_failure(failures, len(finished) + len(failures))
+    return finished
+
+
 def _train(
     recipe: Place | None, resume: Place | None, settings: dict[str, Any], loop: Loop | None
 ) -> TrainResult:
@@ -65,6 +92,13 @@ def evaluate(run_or_model: Place, *, checkpoint: str | int | None = None, **sett
     return run_evaluation(target, checkpoint, from_call(settings))
 
 
+def evaluate_records(
+    run_or_model: Place, data: Place, *, checkpoint: str | int | None = None, **settings: Any
+) -> RecordScores:
+    """A run's or a model's loss and preference accuracy on the records of `data`."""
+    return run_record_evaluation(os.fspath(run_or_model), checkpoint, from_call({"data": data, **settings}))
+
+
 def collect_episodes(recipe: Place | None = None, **settings: Any) -> Collection:
     """Write episodes of training tasks to the file `out`. `model` may be an endpoint, or `expert`."""
     return run_collection(None if recipe is None else Path(recipe), from_call(settings))
@@ -76,13 +110,29 @@ def check(env: Any, **settings: Any) -> Report:
 
 
 def export(
-    run: Place, folder: Place, *, merge: bool = False, checkpoint: str | int = "latest", **settings: Any
+    run: Place,
+    folder: Place,
+    *,
+    merge: bool = False,
+    format: str = "transformers",
+    precision: str | None = None,
+    with_code: bool = False,
+    converter: Place | None = None,
+    checkpoint: str | int = "latest",
+    **settings: Any,
 ) -> Path:
-    """Write a run's actor as a PEFT adapter, or with `merge` as a whole Transformers model.
+    """Write a run's actor as a PEFT adapter, with `merge` as a whole Transformers model, or as `gguf`.
 
-    If its base model has moved, `model` names the new place.
+    The options are those of `etude export`. If the base model has moved, `model` names the new place.
     """
-    return run_export(Path(run), Path(folder), merge, checkpoint, from_call(settings))
+    given = {"merge": merge, "format": format, "precision": precision, "with_code": with_code}
+    options = ExportSettings.parse({**given, "converter": converter})
+    return run_export(Path(run), Path(folder), options, checkpoint, from_call(settings))
+
+
+def load(source: Place, *, checkpoint: str | int | None = None, **settings: Any) -> Agent:
+    """The agent of a run, a checkpoint or an export, with its tools. It runs the code that they name."""
+    return load_agent(Path(source), checkpoint, from_call(settings))
 
 
 def read_episodes(run: Place, step: int | None = None) -> list[Episode]:

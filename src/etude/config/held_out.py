@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from etude.core.fields import TaskSource
+from etude.core.policy import Truncation
 from etude.core.settings import Settings
 from etude.data.tasks.questions import Questions
 from etude.data.tasks.sources import MAX_EPISODES, ListedTasks, Tasks, load_tasks, own_tasks
@@ -35,6 +36,11 @@ class EvalSettings(Settings):
         1, gt=0, le=MAX_SAMPLES, description="A trained scorer chooses among this many actions at each turn"
     )
     temperature: NonNegativeFloat = Field(1.0, description="The sampling temperature. 0 is greedy")
+    top_p: float = Field(1.0, gt=0, le=1, description="Sample from the likeliest tokens that hold this mass")
+    top_k: NonNegativeInt = Field(0, description="Sample from this many of the likeliest tokens. 0 is all")
+    min_p: float = Field(
+        0.0, ge=0, le=1, description="Leave out tokens below this share of the likeliest's probability"
+    )
     tasks: TaskSource = Field(None, description="A file of held-out tasks, which is played whole")
     split: str | None = Field(
         None, description="The held-out set. By default `validation`, and in `etude eval` the first test set"
@@ -45,6 +51,10 @@ class EvalSettings(Settings):
     question: str | list[str] | None = Field(
         None, description="The fields that make two tasks the same question"
     )
+
+    @property
+    def truncation(self) -> Truncation:
+        return Truncation(self.top_k, self.top_p, self.min_p)
 
     @property
     def chooses(self) -> bool:

@@ -15,7 +15,7 @@ _DATA_BEFORE_3 = {"max_gib": 1024.0, "form": "file", "reasoning": "inline", "ign
 _RENAMED_IN_3 = {"hidden": "privileged", "doubt": "first_token_penalty"}
 _METHODS_BEFORE_3: dict[str, RawSettings] = {
     "ppo": {"turn_gamma": 1.0, "turn_lam": 1.0, "critic_buffer": 0, "choice_entropy": 0.0},
-    "archer": {"choice_entropy": 0.0, "resampled": 4096, "actor_samples": 1},
+    "archer": {"choice_entropy": 0.0, "resampled": 4096, "actor_samples": 1, "critic_norm": False},
     "eto": {"nll": 0.0, "replayed_pairs": 0},
     "dmpo": {"nll": 0.0},
     "agent_prm": {"min_gap": 0.0},
@@ -36,6 +36,8 @@ def _to_format_3(recipe: RawSettings) -> RawSettings:
     recipe = raw.merge(_BEFORE_3, recipe)
     if raw.get(recipe, "data", "name"):
         recipe = raw.merge({"data": dict(_DATA_BEFORE_3)}, recipe)
+    if raw.get(recipe, "agent", "name") == "capture":
+        recipe = raw.merge({"agent.isolate": False}, recipe)
     if raw.get(recipe, "env", "name") == "retail":
         recipe = raw.merge({"env.customer_temperature": 0.0}, recipe)
     if raw.get(recipe, "env", "name") == "tools":

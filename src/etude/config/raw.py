@@ -1,6 +1,7 @@
 """Settings before they are checked: read from a file, a command line or a call, and laid over each other."""
 
 import os
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,13 +19,17 @@ from etude.utils.loading import reference_to, source_file, split_reference
 RawSettings = dict[str, Any]
 
 # `method = "grpo"` is short for `method.name = "grpo"`.
-NAMED = ("model", "env", "agent", "method", "data", "judge")
+NAMED = ("model", "env", "agent", "method", "data", "judge", "callbacks")
 _OF_TRAINING = (
-    *("out", "steps", "stages", "sinks", "method.", "data.", "checkpoint."),
+    *("out", "steps", "stages", "sinks", "method.", "data.", "checkpoint.", "stop.", "callbacks."),
     *("eval.every", "env.max_failed_steps"),
     *("hardware.learners", "hardware.shard", "hardware.rollout_workers"),
     *("hardware.address", "hardware.servers", "hardware.staleness"),
 )
+# Where `stages.0.steps=5` waits until the stages are known.
+STAGE_CHANGES = "stages_changed"
+# What a trained model must be loaded and prompted with.
+EXPORTED_OF_MODEL = ("chat_format", "template_args", "choices", "load_as", "image_size", "image_tiles")
 QUICK_START = "quickstart"
 RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 MAX_RECIPE_BYTES = 2**20
@@ -53,9 +58,9 @@ def from_call(given: Mapping[str, object]) -> RawSettings:
                 key = reference.key.removesuffix(".name")
                 raise UsageError(f"Give {key} as a class, a function or a name, not as an instance.")
             reference.replace(reference_to(value, taken))
-            if reference.key.startswith("env."):
-                # Whoever passes an object expects that very one to run.
-                settings["env"].setdefault("isolate", False)
+            # Whoever passes an object expects that very one to run.
+            if reference.key.startswith(("env.", "agent.function")):
+                settings[reference.key.partition(".")[0]].setdefault("isolate", False)
     return settings
 
 
@@ -105,8 +110,7 @@ def exported_with(folder: Path) -> RawSettings:
         "image_tiles": False,
         **files.read_json(folder / "etude.json"),
     }
-    keys = ("chat_format", "template_args", "choices", "load_as", "image_size", "image_tiles")
-    model = {key: notes.get(key) for key in keys}
+    model = {key: notes.get(key) for key in EXPORTED_OF_MODEL}
     return merge({}, {"model": model, "env": notes.get("env"), "agent": notes.get("agent")})
 
 
@@ -188,6 +192,7 @@ def _nest(pairs: Sequence[tuple[str, Any]]) -> RawSettings:
     """A later pair wins, but tables are joined."""
     settings: RawSettings = {}
     for key, value in pairs:
+        key = re.sub(r"^stages(?=\.\d+\.)", STAGE_CHANGES, key)
         *tables, last = f"{key}.name".split(".") if key in NAMED else key.split(".")
         if len(tables) > MAX_KEY_DEPTH:
             raise UsageError(f"The key {key:.60} is nested more than {MAX_KEY_DEPTH} deep.")

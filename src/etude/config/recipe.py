@@ -11,7 +11,7 @@ from etude.collect.judge import JudgeSettings
 from etude.collect.scoring import Scorer
 from etude.config.held_out import EvalSettings, tasks_of
 from etude.config.raw import RawSettings
-from etude.config.sections import NO_ENV, CheckpointSettings
+from etude.config.sections import NO_ENV, CallbackSettings, CheckpointSettings, StopSettings
 from etude.core.fields import Holds, values_holding
 from etude.core.policy import ACTOR, FROZEN, REFERENCE
 from etude.core.settings import Settings
@@ -74,6 +74,8 @@ class Recipe(Settings):
     )
     eval: EvalSettings = Field(description="Evaluation on held-out tasks")
     checkpoint: CheckpointSettings = Field(description="When the run is saved")
+    stop: StopSettings = Field(description="When the run ends before its steps do")
+    callbacks: CallbackSettings = Field(description="Your own code after each step")
     hardware: HardwareSettings = Field(description="Devices, memory and processes")
 
     @property

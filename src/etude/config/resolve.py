@@ -35,6 +35,7 @@ def resolve(base: RawSettings, overrides: RawSettings) -> Recipe:
     """Defaults, then `base`, then `overrides`."""
     overrides = raw.anchored(overrides, Path.cwd(), base)
     values = laid_over(base, overrides)
+    stages = _changed_stages(values.get("stages", []), values.pop(raw.STAGE_CHANGES, {}))
     for key in values:
         if key not in Recipe.model_fields:
             raise UsageError(f"Unknown setting {key!r}. {_suggest_anywhere(key)}")
@@ -44,7 +45,7 @@ def resolve(base: RawSettings, overrides: RawSettings) -> Recipe:
             values[section][key] = as_records(tasks)
     if is_endpoint(str(raw.get(values, "model", "name"))):
         values = raw.merge({"agent.max_tokens": ENDPOINT_MAX_TOKENS}, values)
-    values["stages"] = tuple(map(_stage, stage_tables(values.get("stages", []))))
+    values["stages"] = tuple(map(_stage, stages))
     if raw.get(values, "data", "name") and not _plays_after_reading(values):
         values = raw.merge({"method": "sft", "env": NO_ENV}, values)
     values = with_implied(values)
@@ -58,6 +59,17 @@ def resolve(base: RawSettings, overrides: RawSettings) -> Recipe:
     recipe = _with_depth(Recipe.parse(values))
     check_recipe(recipe)
     return recipe
+
+
+def _changed_stages(stages: object, changes: Mapping[str, RawSettings]) -> list[RawSettings]:
+    tables = stage_tables(stages)
+    for number, own in changes.items():
+        if not number.isdecimal() or int(number) >= len(tables):
+            raise UsageError(f"There is no stages.{number}: the recipe has {len(tables)}, counted from 0.")
+        table = tables[int(number)]
+        optim = {"optim": table.get("optim", {}) | own["optim"]} if isinstance(own.get("optim"), dict) else {}
+        tables[int(number)] = table | literal(own | optim)
+    return tables
 
 
 def _parsed(section: str, given: object) -> Settings:

@@ -6,15 +6,16 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from etude.agents.settings import AGENTS, AgentSettings
 from etude.collect.judge import JudgeSettings
 from etude.config.capture import OUTSIDE
 from etude.config.held_out import EvalSettings
 from etude.config.recorded import RECORDED, RecordedMethod
+from etude.config.run_as_model import adapter_of
 from etude.core.env import Env
-from etude.core.fields import Holds, values_holding
+from etude.core.fields import CodeRef, Holds, values_holding
 from etude.core.settings import Settings
 from etude.data.chats.records import DataSettings
 from etude.data.files.records import read_text
@@ -39,6 +40,34 @@ class CheckpointSettings(Settings):
     )
 
 
+class StopSettings(Settings):
+    """A budget counts training steps, across resumes, and the step that passes it is the last."""
+
+    patience: PositiveInt | None = Field(
+        None, description="Stop after this many evaluations of the last stage without a better one"
+    )
+    minutes: PositiveFloat | None = Field(None, description="A budget of time, without evaluations")
+    episodes: PositiveInt | None = Field(None, description="A budget of episodes that the model plays")
+    tokens: PositiveInt | None = Field(None, description="A budget of computed tokens")
+
+
+class CallbackSettings(Settings):
+    name: CodeRef | list[CodeRef] | None = Field(
+        None,
+        description="Functions of `(metrics, episodes)`, called after each step. They may return metrics",
+    )
+
+    def functions(self) -> dict[str, Callable[..., object]]:
+        names = [self.name] if isinstance(self.name, str) else self.name or []
+        functions = {name: load(name, "callback") for name in names}
+        for name, function in functions.items():
+            try:
+                inspect.signature(function).bind({}, [])
+            except TypeError:
+                raise UsageError(f"The callback {name} must be a function of (metrics, episodes).") from None
+        return functions
+
+
 SECTIONS: dict[str, type[Settings]] = {
     "model": ModelSettings,
     "env": EnvSettings,
@@ -49,6 +78,8 @@ SECTIONS: dict[str, type[Settings]] = {
     "judge": JudgeSettings,
     "eval": EvalSettings,
     "checkpoint": CheckpointSettings,
+    "stop": StopSettings,
+    "callbacks": CallbackSettings,
     "hardware": HardwareSettings,
 }
 
@@ -82,10 +113,10 @@ def refuse_renamed(kind: type[Method], keys: Collection[str]) -> None:
 
 
 def parse_model(values: dict[str, Any]) -> ModelSettings:
-    """An adapter's folder may stand for the model, since it names its base."""
+    """A run, a checkpoint or an adapter's folder may stand for the model, since each names its base."""
     model = ModelSettings.parse(values, "model")
-    if Path(model.name, "run.json").is_file():
-        raise UsageError(f"{model.name} is a run. Name its adapter folder, or an export of it.")
+    place = "adapter" if model.adapter else "name"
+    model = model.model_copy(update={place: adapter_of(model.adapter or model.name)})
     named = "name" in values
     if Path(model.name, "adapter_config.json").is_file() and not Path(model.name, "config.json").is_file():
         model, named = model.model_copy(update={"adapter": model.name}), False

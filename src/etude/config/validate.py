@@ -3,7 +3,7 @@
 from etude.agents.settings import AGENTS
 from etude.config.capture import check_capture
 from etude.config.recipe import Recipe
-from etude.core.policy import REFERENCE
+from etude.core.policy import REFERENCE, WHOLE
 from etude.envs.settings import ENVS
 from etude.methods.needs import Given
 from etude.utils.errors import UsageError, suggest
@@ -19,11 +19,19 @@ def check_recipe(recipe: Recipe) -> None:
                 raise UsageError(f"{method.label} {lack}")
     if given.data and all(method.source == "env" for method in methods):
         raise UsageError(f"{recipe.method.name} does not read data. To imitate it first, set stages=sft.")
+    _check_patience(recipe)
     _check_critics(recipe)
     _check_scorer(recipe)
     _check_hardware(recipe)
     _check_speakers(recipe)
     check_capture(recipe.agent, recipe.env, methods)
+
+
+def _check_patience(recipe: Recipe) -> None:
+    if recipe.stop.patience and not recipe.eval.every:
+        raise UsageError("stop.patience counts evaluations, so it needs eval.every=N.")
+    if recipe.stop.patience and not (recipe.has_env or recipe.data.validation):
+        raise UsageError("stop.patience needs something to validate on: an env, or data.validation.")
 
 
 def _check_critics(recipe: Recipe) -> None:
@@ -76,6 +84,10 @@ def _check_hardware(recipe: Recipe) -> None:
         )
     if hardware.shard and model.quantization:
         raise UsageError("A 4-bit model cannot be sharded. Set hardware.shard=false.")
+    if hardware.servers and recipe.eval.truncation != WHOLE:
+        raise UsageError(
+            "Inference servers sample in full. Give top_p, top_k or min_p to etude eval afterwards."
+        )
     if hardware.servers and model.choices != "trie":
         raise UsageError(
             f"Inference servers pick choices token by token, and model.choices is {model.choices}."

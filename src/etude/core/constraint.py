@@ -17,14 +17,23 @@ _ARGUMENT = {"enum": _LIST, "anyOf": _LIST, "description": str}
 
 @dataclass(frozen=True)
 class Constraint:
-    """`source` is the regular expression, or the JSON of the schema or of the tools."""
+    """`source` is the regular expression, or the JSON of the schema or of the tools.
+
+    Where tools may be called and any other reply must fit a schema, it is an object that has both.
+    """
 
     kind: Literal["regex", "schema"] | ToolChoice
     source: str
 
     @property
     def tools(self) -> list[Tool]:
-        return [] if self.kind in ("regex", "schema") else json.loads(self.source)
+        given = [] if self.kind in ("regex", "schema") else json.loads(self.source)
+        return given["tools"] if isinstance(given, dict) else given
+
+    @property
+    def answer(self) -> Schema | None:
+        """The schema of a reply that calls none of the tools."""
+        return json.loads(self.source)["answer"] if self.kind == "auto" and self.source[0] == "{" else None
 
     @property
     def binds(self) -> bool:
@@ -39,8 +48,8 @@ def constraint_of(
     tools: Sequence[Tool] | None,
     tool_choice: ToolChoice = "required",
 ) -> Constraint | None:
-    if sum([bool(choices), regex is not None, schema is not None, bool(tools)]) > 1:
-        raise ValueError("give only one of choices, regex, schema and tools")
+    if sum([bool(choices), regex is not None, schema is not None or bool(tools)]) > 1:
+        raise ValueError("give only one of choices, regex, and a schema or tools")
     if tool_choice not in get_args(ToolChoice):
         raise ValueError(f"tool_choice is {tool_choice!r}, but must be one of {get_args(ToolChoice)}")
     if regex is not None:
@@ -48,7 +57,10 @@ def constraint_of(
     if schema is not None:
         if not isinstance(schema, Mapping):
             raise TypeError(f"a schema must be a dict, not {type(schema).__name__}")
-        return Constraint("schema", json.dumps(schema))
+        if tools and tool_choice == "auto":
+            return Constraint("auto", json.dumps({"tools": clean_tools(tools), "answer": schema}))
+        if not tools or tool_choice == "none":
+            return Constraint("schema", json.dumps(schema))
     return Constraint(tool_choice, json.dumps(clean_tools(tools))) if tools else None
 
 

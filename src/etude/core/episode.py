@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from etude.core.calls import ToolCall
 from etude.core.constraint import Constraint
 from etude.core.env import Observation, Step
 from etude.core.policy import ACTOR, Message, Reply
 from etude.core.task import Task
+from etude.core.thoughts import without_thought
 
 Origin = Literal["sampled", "demonstrated", "edited"]
 Ending = Literal[
@@ -102,6 +104,17 @@ class Episode:
     @property
     def last_attempt(self) -> tuple[tuple[str, Step], ...]:
         return self.steps[max(self.restarts, default=0) :]
+
+    @property
+    def answer(self) -> str | None:
+        """The last action, or the text that it gave to the tool `answer`. None unless the episode is done."""
+        if self.ending != "done" or not self.steps:
+            return None
+        action = self.steps[-1][0]
+        call = ToolCall.parse(action)
+        return (
+            str(call.arguments.get("text", "")) if call and call.name == "answer" else without_thought(action)
+        )
 
     @property
     def stats(self) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Policies as agents call them, and samplers as the collector drives them."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -116,6 +117,8 @@ class Reply:
 class Policy(Protocol):
     """Call it with chat messages, and at most one of `choices`, `regex`, `schema` and `tools`.
 
+    With both `tools` and `tool_choice="auto"`, `schema` binds a reply that calls none of them.
+
     `tool_choice` is `required` (a call), `auto` (text, perhaps ending in a call), `none` (text) or
     `unconstrained` (whatever the model writes, read for calls). `speaker` says who is talking, where that
     is not the observation's speaker.
@@ -150,10 +153,28 @@ class OutsideHandle(Protocol):
     ) -> Reply:
         """Raises an `EtudeError` where a policy would unwind the agent."""
 
+    async def count(self, messages: Sequence[Message], constraint: Constraint | None) -> int:
+        """The tokens of that prompt."""
+
     def withdraw(self, reply: Reply) -> None:
         """It did not arrive, so it is no turn."""
 
+    def withdraw_all(self) -> None: ...
+
     def finish(self, answer: str | None, step: Step) -> None: ...
+
+
+class Truncation(NamedTuple):
+    """Sampling keeps the `top_k` likeliest tokens, of those the fewest that hold `top_p` of their mass, and
+    of those the ones at least `min_p` times as likely as the first. Nothing is trained on such a reply.
+    """
+
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+WHOLE = Truncation()
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,6 +193,13 @@ class Request:
     role: str = ACTOR
     constraint: Constraint | None = None
     group: int = 0
+    truncation: Truncation = WHOLE
+
+
+def counting(messages: Sequence[Message], constraint: Constraint | None) -> Request:
+    """A request whose reply is empty, and tells only the prompt's tokens."""
+    shown = Constraint("none", json.dumps(constraint.tools)) if constraint and constraint.tools else None
+    return Request(tuple(messages), 0, max_tokens=0, constraint=shown)
 
 
 class ContextFull(EtudeError):

@@ -22,13 +22,15 @@ class Head:
     """Small networks that turn a model's hidden states into numbers: `twins` of each kind.
 
     They read the role's own adapter, unless they are `on` another role, which gets no gradient from them,
-    or on an `encoder`, which is a separate model and is trained with them.
+    or on an `encoder`, which is a separate model and is trained with them. With `layer_norm`, each hidden
+    layer is normalised before its ReLU, so that some of its units always stay active.
     """
 
     kinds: tuple[Kind, ...] = ("v",)
     twins: int = 1
     on: str | None = None
     encoder: str | None = None
+    layer_norm: bool = False
 
 
 @dataclass(frozen=True)

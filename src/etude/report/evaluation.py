@@ -15,7 +15,7 @@ from etude.collect.scoring import Guided, Reader, best_episodes
 from etude.config.held_out import EvalSettings
 from etude.config.recipe import Recipe
 from etude.core.episode import Episode
-from etude.core.policy import Sampler
+from etude.core.policy import WHOLE, Sampler
 from etude.core.task import Task
 from etude.data.tasks.questions import Questions, content_of
 from etude.data.tasks.sources import MAX_EPISODES, ListedTasks, SeededTasks, Tasks
@@ -135,7 +135,9 @@ def evaluate_policy(
     repeated = [task for task in tasks_to_play(recipe.eval, tasks) for _ in range(samples)]
     tries, scorer = recipe.eval.best_of, recipe.scorer
     requests = [
-        RolloutRequest(task, _seed(recipe.seed, task, n, again), n, n % samples)
+        RolloutRequest(
+            task, _seed(recipe.seed, task, n, again), n, n % samples, truncation=recipe.eval.truncation
+        )
         for n, task in enumerate(repeated)
         for again in range(tries if reader else 1)
     ]
@@ -163,6 +165,7 @@ def evaluate_policy(
         "agent": settings["agent"],
         "judge": settings.get("judge"),
         "temperature": recipe.eval.temperature,
+        **({} if recipe.eval.truncation == WHOLE else recipe.eval.truncation._asdict()),
         "best_of": tries,
         "candidates": recipe.eval.candidates,
         "seed": recipe.seed,

@@ -91,15 +91,17 @@ def update_metrics(reports: Sequence[UpdateReport]) -> dict[str, Any]:
     }
 
 
-def own_metrics(given: Mapping[str, Any], reserved: Collection[str]) -> dict[str, float | None]:
-    """A method's own, as JSON can hold them."""
+def own_metrics(
+    given: Mapping[str, Any], reserved: Collection[str], holder: str = "ctx.metrics"
+) -> dict[str, float | None]:
+    """A method's or a callback's own, as JSON can hold them."""
     found: dict[str, float | None] = {}
     for name, value in given.items():
         if name in reserved:
-            raise RunError(f"ctx.metrics cannot have {name!r}, which is a metric of every step.")
+            raise RunError(f"{holder} cannot have {name!r}, which is a metric of every step.")
         try:
             number = value if value is None or isinstance(value, int) else float(value)
         except (TypeError, ValueError):
-            raise RunError(f"ctx.metrics[{name!r}] must be a number, and is {value!r:.100}.") from None
+            raise RunError(f"{holder}[{name!r}] must be a number, and is {value!r:.100}.") from None
         found[name] = number if number is None or math.isfinite(number) else None
     return found

@@ -65,6 +65,12 @@ def describe_groups(result: Evaluation) -> list[str]:
     ]
 
 
+def describe_records(loss: float | None, accuracy: float | None) -> str:
+    return f"loss {_number(loss, '.3f')}" + (
+        "" if accuracy is None else f", preference accuracy {accuracy:.1%}"
+    )
+
+
 def _describe_cost(result: TrainResult) -> list[str]:
     sampling, learning = result.seconds_sample / result.seconds, result.seconds_learn / result.seconds
     rest = max(1 - sampling - learning, 0)
@@ -81,7 +87,13 @@ def describe_result(result: TrainResult) -> str:
         f"Trained for {result.steps} steps{episodes}, in {duration(result.seconds)}.",
         *(_describe_cost(result) if result.seconds else ()),
     ]
+    if result.stopped_because:
+        lines.append(f"It stopped early: {printable(result.stopped_because)}.")
+    if result.validation:
+        lines.append(f"Held-out records: {describe_records(**result.validation)}")
     if not result.after:
+        if result.best_step not in (None, result.steps):
+            lines.append(f"  step {result.best_step} did better: use it with --checkpoint best")
         return "\n".join([*lines, f"Next: etude eval {folder} env=NAME, or etude export {folder} DIR"])
     held_out = {"before": result.before, "after": result.after}
     lines.append("Held-out success")
@@ -181,6 +193,12 @@ class Progress:
         self.say(f"Run folder: {folder.path}" + (f", resuming after step {step}" if step else ""))
 
     def step(self, metrics: dict[str, Any]) -> None:
+        self._step_line(metrics)
+        if "validation_loss" in metrics:
+            scores = describe_records(metrics["validation_loss"], metrics["validation_accuracy"])
+            self.say(f"held-out records at step {metrics['step']}: {scores}")
+
+    def _step_line(self, metrics: dict[str, Any]) -> None:
         self._recent.append(metrics["seconds"])
         self._left = f"{duration(statistics.fmean(self._recent) * (self._steps - metrics['step']))} left"
         self._bar.update(self._task, completed=metrics["step"])

@@ -1,6 +1,6 @@
 """What a finished run reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Self
@@ -24,7 +24,8 @@ class StageResult:
 class TrainResult:
     """Counts and times are sums over the training steps. `random_success` is None for free text.
 
-    Without an environment there is no `before` or `after`, and `stages` is empty.
+    Without an environment there is no `before` or `after`, and `stages` is empty. `validation` has the last
+    `loss` and `accuracy` on held-out records. A run that ended before its steps did has `stopped_because`.
     """
 
     folder: Path
@@ -40,6 +41,8 @@ class TrainResult:
     stages: list[StageResult]
     random_success: float | None
     best_step: int | None
+    stopped_because: str | None = None
+    validation: dict[str, float | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
@@ -53,6 +56,13 @@ class TrainResult:
             stages=_stages(folder),
             random_success=folder.info.get("random_success"),
             best_step=folder.best_step(),
+            stopped_because=folder.info.get("stopped_because"),
+            validation={
+                name: step[f"validation_{name}"]
+                for step in metrics
+                if "validation_loss" in step
+                for name in ("loss", "accuracy")
+            },
         )
 
 
@@ -60,7 +70,10 @@ def _stages(folder: RunFolder) -> list[StageResult]:
     """Those that have been evaluated at both ends."""
     recipe, evaluations = folder.recipe(), folder.evaluations()
     stages = [*recipe.get("stages", []), {"name": recipe["method"]["name"], "steps": recipe["steps"]}]
-    ends = pairwise(accumulate((stage["steps"] for stage in stages), initial=0))
+    planned = accumulate((stage["steps"] for stage in stages), initial=0)
+    ends = pairwise(
+        min(step, folder.info["step"]) if folder.info.get("stopped_because") else step for step in planned
+    )
     return [
         StageResult(stage["name"], Evaluation.stored(evaluations[start]), Evaluation.stored(evaluations[end]))
         for stage, (start, end) in zip(stages, ends, strict=True)

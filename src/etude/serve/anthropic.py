@@ -8,12 +8,22 @@ from typing import Any
 from etude.core.constraint import ToolChoice
 from etude.core.policy import Reply
 from etude.serve.calls import Answer, Call, Refusal, conversation, usage
-from etude.serve.fields import MAX_STOPS, OWN_FIELDS, Body, constrained, field, refuse_others, texts
+from etude.serve.fields import (
+    MAX_STOPS,
+    OWN_FIELDS,
+    TRUNCATION,
+    Body,
+    constrained,
+    field,
+    refuse_others,
+    texts,
+    truncation_of,
+)
 
 _READ = ("messages", "system", "model", "max_tokens", "stop_sequences", "stream", "temperature")
 _FORM = ("tools", "tool_choice", "output_config", "thinking")
-_IGNORED = ("metadata", "cache_control", "service_tier", "inference_geo")
-_NEUTRAL: dict[str, list[Any]] = {"top_p": [1], "speed": ["standard"]}
+_IGNORED = ("metadata", "cache_control", "service_tier", "inference_geo", "context_management")
+_NEUTRAL: dict[str, list[Any]] = {"speed": ["standard"]}
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 _REASONS = {
     "end": "end_turn",
@@ -32,7 +42,7 @@ _ERRORS = {
 
 
 def read(body: Body) -> Call:
-    refuse_others(body, (*_READ, *_FORM, *_IGNORED, *OWN_FIELDS), _NEUTRAL)
+    refuse_others(body, (*_READ, *_FORM, *_IGNORED, *TRUNCATION, *OWN_FIELDS), _NEUTRAL)
     if not (cap := field(body, "max_tokens", int, lambda cap: cap > 0)):
         raise Refusal("'max_tokens' is required.", param="max_tokens")
     system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
@@ -44,6 +54,7 @@ def read(body: Body) -> Call:
         max_tokens=cap,
         stop=texts(body, "stop_sequences", MAX_STOPS),
         temperature=field(body, "temperature", float, lambda value: value == 0 or 1e-4 <= value <= 1),
+        truncation=truncation_of(body),
         stream=bool(field(body, "stream", bool)),
         with_thought=bool(thinking and thinking["type"] != "disabled"),
     )
@@ -53,7 +64,7 @@ def read(body: Body) -> Call:
     choice = field(body, "tool_choice", dict, lambda given: str(given.get("type")) in _CHOICES) or {}
     call = replace(call, one_call=bool(choice.get("disable_parallel_tool_use")))
     output = field(body, "output_config", dict) or {}
-    refuse_others(output, ["format"], {})
+    refuse_others(output, ["format", "effort"], {})
     form = field(output, "format", dict, lambda given: isinstance(given.get("schema"), dict)) or {}
     offered = [{**tool, "parameters": tool.get("input_schema")} for tool in tools]
     mode = _CHOICES[choice.get("type", "auto")]
@@ -107,9 +118,12 @@ def error_event(refusal: Refusal) -> str:
     return _event("error", error=error(refusal)["error"])
 
 
+def model(name: str) -> dict[str, object]:
+    return {"type": "model", "id": name, "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+
+
 def models(name: str) -> dict[str, object]:
-    model = {"type": "model", "id": name, "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-    return {"data": [model], "has_more": False, "first_id": name, "last_id": name}
+    return {"data": [model(name)], "has_more": False, "first_id": name, "last_id": name}
 
 
 def _message(name: str, call: Call) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """A request for replies, whichever protocol it came in, and its messages."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from etude.core.constraint import Constraint
 from etude.core.images import clean_images, with_images
-from etude.core.policy import ContextFull, Message, Reply
+from etude.core.policy import WHOLE, ContextFull, Message, Reply, Truncation
 from etude.data.formats.messages import read_messages, write_messages
 from etude.utils.errors import EtudeError, describe
 
@@ -34,6 +35,7 @@ class Call:
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     temperature: float | None = None
+    truncation: Truncation = WHOLE
     seed: int | None = None
     n: int = 1
     stream: bool = False
@@ -48,6 +50,24 @@ class Answer:
 
     reply: Reply
     ids: Sequence[str]
+
+
+class Dialect(Protocol):
+    """How one protocol reads a request and writes its answer. `name` is the reply's id."""
+
+    def read(self, body: Mapping[str, Any]) -> Call: ...
+
+    def whole(self, name: str, call: Call, answers: Sequence[Answer]) -> Mapping[str, object]: ...
+
+    def opening(self, name: str, call: Call) -> Iterator[str]: ...
+
+    def more(self, name: str, call: Call, index: int, sent: Reply, now: Reply) -> Iterator[str]: ...
+
+    def closing(self, name: str, call: Call, answers: Sequence[Answer]) -> Iterator[str]: ...
+
+    def error(self, refusal: Refusal) -> Mapping[str, object]: ...
+
+    def error_event(self, refusal: Refusal) -> str: ...
 
 
 def as_asked(reply: Reply, call: Call) -> Reply:

@@ -3,23 +3,20 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
-from types import ModuleType
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from etude.core.policy import Reply
-from etude.serve.calls import Answer, Call, Refusal, as_asked, refusal_of
+from etude.serve.calls import Answer, Call, Dialect, Refusal, as_asked, refusal_of
 from etude.serve.http import json_response, while_connected
 from etude.serve.retries import Attempt
 from etude.serve.session import Session
 
 
 class Completion:
-    """`protocol` is the module `openai` or `anthropic`."""
-
-    def __init__(self, session: Session, protocol: ModuleType, call: Call, attempt: Attempt) -> None:
+    def __init__(self, session: Session, protocol: Dialect, call: Call, attempt: Attempt) -> None:
         self._session, self._protocol, self._call, self._attempt = session, protocol, call, attempt
         self._id = session.reply_id()
         self._known, self._sent = [Reply("")] * call.n, [Reply("")] * call.n
@@ -97,7 +94,7 @@ class Completion:
 class _EventStream(StreamingResponse):
     """It closes its generator as soon as the client leaves, which Starlette leaves to garbage collection."""
 
-    def __init__(self, first: str, rest: AsyncGenerator[str, None], protocol: ModuleType) -> None:
+    def __init__(self, first: str, rest: AsyncGenerator[str, None], protocol: Dialect) -> None:
         async def events() -> AsyncIterator[str]:
             yield first
             try:

@@ -1,18 +1,20 @@
-"""The checks of a request's fields that both protocols share."""
+"""The checks of a request's fields that the protocols share."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from etude.core.constraint import Schema, Tool, ToolChoice, clean_tools, constraint_of
+from etude.core.policy import Truncation
 from etude.serve.calls import Call, Refusal
 from etude.utils.text import clean_choices
 
 T = TypeVar("T")
 Body = Mapping[str, Any]
 MAX_STOPS, MAX_CHOICES = 16, 1000
-# Both protocols take these two as well, for a policy that was trained under them.
+# All protocols take these two as well, for a policy that was trained under them.
 OWN_FIELDS = ("choices", "regex")
+TRUNCATION = Truncation._fields
 
 
 def field(
@@ -31,6 +33,15 @@ def refuse_others(body: Body, known: Collection[str], neutral: Mapping[str, Sequ
         if value is not None and name not in known and value not in neutral.get(name, ()):
             but = f" other than {neutral[name][0]!r}" if name in neutral else ""
             raise Refusal(f"'{name:.80}'{but} is not supported.", param=name, code="unsupported_parameter")
+
+
+def truncation_of(body: Body) -> Truncation:
+    """vLLM's clients send a `top_k` of -1 for all."""
+    return Truncation(
+        max(field(body, "top_k", int, lambda k: -1 <= k < 2**31) or 0, 0),
+        field(body, "top_p", float, lambda p: 0 < p <= 1) or 1.0,
+        field(body, "min_p", float, lambda p: 0 <= p <= 1) or 0.0,
+    )
 
 
 def texts(body: Body, name: str, most: int) -> tuple[str, ...]:
@@ -53,7 +64,7 @@ def constrained(
     except TypeError as error:
         raise Refusal(f"'tools' or the reply's format cannot be read: {error}.", param="tools") from None
     except ValueError:
-        raise Refusal("Give only one of 'tools', a JSON format, 'choices' and 'regex'.") from None
+        raise Refusal("Give only one of 'choices', 'regex', and 'tools' or a JSON format.") from None
     if call.stop and constraint and constraint.binds:
         raise Refusal(
             "Stop strings are not supported together with tools, a format or 'regex'.", param="stop"

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from etude.core.policy import OutsideHandle, Reply
 from etude.serve.calls import Call, Refusal
 from etude.serve.http import listen, serve
+from etude.serve.response_items import ResponseStore
 from etude.serve.retries import RetryTracker
 from etude.serve.routes import api, has_key
 from etude.serve.session import ConcurrencyLimit
@@ -27,6 +28,7 @@ class EpisodeSession:
         self.name, self.key = secrets.token_hex(8), f"etude-{secrets.token_urlsafe(24)}"
         self.url = f"{origin}/episodes/{self.name}/v1"
         self.retries, self.limit = RetryTracker(), ConcurrencyLimit(MAX_REPLIES_AT_ONCE)
+        self.responses = ResponseStore()
         self.posted: object = None
         self._handle, self._calls = handle, 0
         self._waiting: set[asyncio.Task[Any] | None] = set()
@@ -45,6 +47,16 @@ class EpisodeSession:
             )
         finally:
             self._waiting.discard(task)
+
+    async def count(self, call: Call) -> int:
+        return await self._handle.count(call.messages, call.constraint)
+
+    def restart(self) -> None:
+        """The agent begins again, and nothing that it did so far counts."""
+        for task in filter(None, self._waiting):
+            task.cancel()
+        self._handle.withdraw_all()
+        self.retries, self.posted, self._calls = RetryTracker(), None, 0
 
     def withdraw(self, reply: Reply) -> None:
         self._handle.withdraw(reply)

@@ -9,52 +9,78 @@ from etude.core.calls import dump
 from etude.core.constraint import Schema, ToolChoice
 from etude.core.policy import Reply
 from etude.serve.calls import Answer, Call, Refusal, conversation, usage
-from etude.serve.fields import MAX_STOPS, OWN_FIELDS, Body, constrained, field, refuse_others, texts
+from etude.serve.fields import (
+    MAX_STOPS,
+    OWN_FIELDS,
+    TRUNCATION,
+    Body,
+    constrained,
+    field,
+    refuse_others,
+    texts,
+    truncation_of,
+)
 
 MAX_REPLIES = 16
 _READ = ("messages", "model", "n", "stop", "stream", "stream_options")
 _FORM = ("tools", "tool_choice", "parallel_tool_calls", "response_format")
-_SAMPLING = ("max_tokens", "max_completion_tokens", "temperature", "seed")
-# These are for OpenAI's own records.
-_IGNORED = ("user", "metadata", "store", "service_tier", "safety_identifier")
-_CACHING = ("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")
+_SAMPLING = ("max_tokens", "max_completion_tokens", "temperature", "seed", *TRUNCATION)
+# These are for OpenAI's own records, caches and models.
+IGNORED = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "reasoning_effort", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
 _NEUTRAL: dict[str, list[Any]] = {
-    "top_p": [1],
     "frequency_penalty": [0],
     "presence_penalty": [0],
     "logit_bias": [{}],
     "logprobs": [False],
     "top_logprobs": [0],
     "modalities": [["text"]],
-    "reasoning_effort": ["none"],
 }
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "required": "required", "none": "none"}
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 
 
 def read(body: Body) -> Call:
-    refuse_others(body, (*_READ, *_FORM, *_SAMPLING, *_IGNORED, *_CACHING, *OWN_FIELDS), _NEUTRAL)
+    refuse_others(body, (*_READ, *_FORM, *_SAMPLING, *IGNORED, *OWN_FIELDS), _NEUTRAL)
     caps = [field(body, name, int, lambda cap: cap > 0) for name in ("max_completion_tokens", "max_tokens")]
     call = Call(
         messages=conversation(body.get("messages")),
         model=field(body, "model", str) or "",
         max_tokens=caps[0] or caps[1],
         stop=texts(body, "stop", MAX_STOPS),
-        temperature=field(body, "temperature", float, lambda value: value == 0 or 1e-4 <= value <= 2),
+        temperature=temperature_of(body),
+        truncation=truncation_of(body),
         seed=field(body, "seed", int),
         n=field(body, "n", int, lambda n: 1 <= n <= MAX_REPLIES) or 1,
         stream=bool(field(body, "stream", bool)),
         with_usage=bool((field(body, "stream_options", dict) or {}).get("include_usage")),
         one_call=field(body, "parallel_tool_calls", bool) is False,
     )
-    tools, choice = field(body, "tools", list) or [], body.get("tool_choice") or "auto"
+    schema = schema_of(field(body, "response_format", dict) or {"type": "text"}, "response_format")
+    return constrained(call, body, functions_of(body), *choice_of(body.get("tool_choice")), schema)
+
+
+def temperature_of(body: Body) -> float | None:
+    return field(body, "temperature", float, lambda value: value == 0 or 1e-4 <= value <= 2)
+
+
+def functions_of(body: Body) -> list[Body]:
+    tools = field(body, "tools", list) or []
     if any(not isinstance(tool, dict) or tool.get("type") != "function" for tool in tools):
         raise Refusal("'tools' may hold only the type 'function'.", param="tools")
-    named = choice.get("function") if isinstance(choice, dict) else None
-    only = named.get("name") if isinstance(named, dict) else None
-    if not only and str(choice) not in _CHOICES:
-        raise Refusal(f"The value of 'tool_choice' is not supported: {choice!r:.80}", param="tool_choice")
-    return constrained(call, body, tools, "required" if only else _CHOICES[str(choice)], only, _schema(body))
+    return tools
+
+
+def choice_of(given: object) -> tuple[ToolChoice, object]:
+    """With the name of the one tool that must be called, if there is one."""
+    named = given.get("function") if isinstance(given, dict) else None
+    if only := named.get("name") if isinstance(named, dict) else None:
+        return "required", only
+    if str(given or "auto") not in _CHOICES:
+        raise Refusal(f"The value of 'tool_choice' is not supported: {given!r:.80}", param="tool_choice")
+    return _CHOICES[str(given or "auto")], None
 
 
 def whole(name: str, call: Call, answers: Sequence[Answer]) -> dict[str, Any]:
@@ -102,19 +128,22 @@ def error_event(refusal: Refusal) -> str:
     return _event(error(refusal))
 
 
+def model(name: str) -> dict[str, object]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "etude"}
+
+
 def models(name: str) -> dict[str, object]:
-    return {"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": "etude"}]}
+    return {"object": "list", "data": [model(name)]}
 
 
-def _schema(body: Body) -> Schema | None:
-    form = field(body, "response_format", dict) or {"type": "text"}
+def schema_of(form: Body, param: str) -> Schema | None:
     if form.get("type") in ("text", "json_object"):
         return None if form["type"] == "text" else {"type": "object"}
     if form.get("type") == "json_schema" and (
         schema := field(field(form, "json_schema", dict) or {}, "schema", dict)
     ):
         return schema
-    raise Refusal("'response_format' must be text, json_object or a json_schema.", param="response_format")
+    raise Refusal(f"'{param}' must be text, json_object or a json_schema.", param=param)
 
 
 def _calls(answer: Answer) -> list[dict[str, object]]:

@@ -14,15 +14,29 @@ from starlette.routing import Route
 
 from etude.core.calls import parse_json
 from etude.serve import anthropic, openai
-from etude.serve.calls import Refusal, refusal_of
+from etude.serve.calls import Dialect, Refusal, refusal_of
 from etude.serve.completion import Completion
 from etude.serve.http import json_response, read_text
 from etude.serve.outcome import outcome_of
+from etude.serve.responses import Responses
 from etude.serve.retries import Attempt
 from etude.serve.session import Session
 
-ENDPOINTS = {"chat/completions": "POST", "messages": "POST", "models": "GET", "reward": "POST"}
-_PROTOCOLS = {"chat/completions": openai, "messages": anthropic}
+ENDPOINTS = {
+    "chat/completions": "POST",
+    "responses": "POST",
+    "messages": "POST",
+    "messages/count_tokens": "POST",
+    "models": "GET",
+    "models/{model:path}": "GET",
+    "reward": "POST",
+}
+_PROTOCOLS = {
+    "chat/completions": openai,
+    "responses": openai,
+    "messages": anthropic,
+    "messages/count_tokens": anthropic,
+}
 # OpenAI's client wants a base URL with /v1 and Anthropic's one without, so either is taken from both.
 _VERSIONS = ("", "/v1", "/v1/v1")
 
@@ -47,13 +61,20 @@ async def _answer(name: str, session_for: Callable[[Request], Session], request:
         session = session_for(request)
         if name == "models":
             return json_response(protocol.models(session.model))
+        if "model" in request.path_params:
+            return json_response(protocol.model(request.path_params["model"]))
         if (body := parse_json(text := await read_text(request))) is None:
             raise Refusal("The body is not JSON, or is nested too deeply.")
         if name == "reward":
             return _score(session, body)
         if not isinstance(body, dict):
             raise Refusal("The body must be a JSON object.")
-        return await Completion(session, protocol, protocol.read(body), _attempt(request, text)).response(
+        if name == "messages/count_tokens":
+            return json_response(
+                {"input_tokens": await session.count(anthropic.read({**body, "max_tokens": 1}))}
+            )
+        dialect: Dialect = Responses(session.responses) if name == "responses" else protocol
+        return await Completion(session, dialect, dialect.read(body), _attempt(request, text)).response(
             request
         )
     except Exception as error:
@@ -77,7 +98,7 @@ def _attempt(request: Request, body: str) -> Attempt:
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
-    known = ", ".join(f"{method} /v1/{name}" for name, method in ENDPOINTS.items())
+    known = ", ".join(f"{method} /v1/{name}" for name, method in ENDPOINTS.items() if "{" not in name)
     message = f"There is no {request.method} {request.scope['path']:.200}. There are {known}."
     return _refused(_protocol_of(request), Refusal(message, 404))
 

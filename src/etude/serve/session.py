@@ -6,6 +6,7 @@ from typing import Protocol
 
 from etude.core.policy import Reply
 from etude.serve.calls import Call, Refusal
+from etude.serve.response_items import ResponseStore
 from etude.serve.retries import RetryTracker
 
 
@@ -29,12 +30,16 @@ class ConcurrencyLimit:
 class Session(Protocol):
     model: str
     limit: ConcurrencyLimit
+    responses: ResponseStore
 
     @property
     def retries(self) -> RetryTracker: ...
 
     async def reply(self, call: Call, index: int, on_text: Callable[[Reply], None]) -> Reply:
         """`on_text` may be given all that is certain of the reply so far. If cancelled, it leaves no turn."""
+
+    async def count(self, call: Call) -> int:
+        """The tokens of its prompt."""
 
     def withdraw(self, reply: Reply) -> None: ...
 

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from etude.agents.settings import AGENTS
 from etude.config import raw
+from etude.config.overrides import same_component
 from etude.config.raw import RawSettings
 from etude.config.recipe import Recipe
+from etude.config.run_as_model import RUN_NOTE
 from etude.config.sections import NO_ENV
 from etude.data.chats.summary import Summary
 from etude.data.tasks.sources import Tasks
@@ -59,17 +61,16 @@ def _of_the_data(recipe: Recipe, summary: Summary) -> dict[str, object]:
 
 
 def _with_chat_format(recipe: Recipe, trained: RawSettings) -> Recipe:
-    if not trained or "chat_format" in recipe.model.model_fields_set:
-        return recipe
-    model = recipe.model.model_copy(update={"chat_format": trained["model"]["chat_format"]})
-    return recipe.model_copy(update={"model": model})
+    unset = {"chat_format", "load_as", "image_tiles"} - recipe.model.model_fields_set
+    update = {key: value for key, value in trained.get("model", {}).items() if key in unset}
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update=update)})
 
 
 def _of_the_model(recipe: Recipe, trained: RawSettings) -> dict[str, object]:
     """A system prompt belongs to its environment, so another environment does not get it."""
     agent = trained.get("agent", {})
     found = {"tool_choice": agent.get("tool_choice"), "hide_tools": tuple(agent.get("hide_tools", ()))}
-    if raw.get(trained, "env", "name") in (NO_ENV, recipe.env.name):
+    if (env := raw.get(trained, "env", "name")) == NO_ENV or same_component(env, recipe.env.name):
         found["system"] = agent.get("system")
     return {key: value for key, value in found.items() if value}
 
@@ -78,4 +79,6 @@ def _settings_beside(model: Path) -> RawSettings:
     """Those of an export, or of the run whose adapter it is."""
     if model.name == "adapter" and (model.parent / "run.json").is_file():
         return RunFolder(model.parent).recipe()
+    if (noted := model / RUN_NOTE).is_file():
+        return _settings_beside(Path(noted.read_text("utf-8"), "adapter"))
     return raw.exported_with(model)

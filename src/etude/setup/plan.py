@@ -15,7 +15,7 @@ from etude.setup.agent_defaults import with_agent_defaults
 from etude.setup.stage_data import StageData
 from etude.setup.startup import is_local
 from etude.setup.unused import check_effects
-from etude.store.resume_rules import check_same_tasks, resumed_recipe
+from etude.store.resume_rules import check_same_recipe, check_same_tasks, resumed_recipe
 from etude.store.run_folder import (
     RUNS,
     RunFolder,
@@ -73,6 +73,8 @@ def plan_training(
     """With a `stack`, a resumed run stays locked for as long as that is open."""
     folder: RunFolder | None = None
     changes: RawSettings = {}
+    if not resume and (begun := _begun(recipe_name, overrides)):
+        recipe_name, (resume, overrides) = None, begun
     if resume:
         if recipe_name:
             raise UsageError("A resumed run has its recipe already: give a recipe or a run, not both.")
@@ -96,6 +98,7 @@ def plan_training(
         raise UsageError(
             f"{recipe.model.name} has no weights here to train. It can be used to eval and collect."
         )
+    recipe.callbacks.functions()
     for sink in recipe.sinks:
         installed(sink, sink)
     tasks = tasks_of(recipe.env, recipe.eval, trained_on=bool(folder))
@@ -113,3 +116,18 @@ def plan_training(
         )
     recipe = with_agent_defaults(recipe, tasks, stage_data)
     return Plan(stage_data.with_default_steps(recipe), tasks, stage_data, folder, changes)
+
+
+def _begun(recipe_name: str | Path | None, overrides: RawSettings) -> tuple[Path, RawSettings] | None:
+    """If the same command has begun a run in `out` before, that run and the overrides that go on with it."""
+    base = starting_settings(recipe_name, overrides)
+    out = overrides.get("out") or base.get("out")
+    if not out or not (path := Path(str(out)).expanduser()).joinpath("run.json").is_file():
+        return None
+    recipe = resolve(base, overrides)
+    try:
+        return path, check_same_recipe(RunFolder(path), recipe)
+    except UsageError as error:
+        raise UsageError(
+            f"{path} already holds a run, and not this one. Choose another out. {error}"
+        ) from None

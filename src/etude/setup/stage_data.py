@@ -19,6 +19,7 @@ from etude.data.tasks.sources import ListedTasks, Tasks
 from etude.methods.parts.demonstrations import good_records
 from etude.setup.data_fit import Fitter
 from etude.utils.errors import UsageError
+from etude.utils.seeds import derive
 
 if TYPE_CHECKING:
     from etude.engine.engine import Engine
@@ -27,7 +28,8 @@ DEFAULT_PASSES = 3
 
 
 class StageData:
-    """`by_stage` is empty for a stage that reads no data, and `general` for one without that field.
+    """`by_stage` is empty for a stage that reads no data, and `general` for one without that field. Each
+    stage's `validation` has the records of its kind that are held out.
 
     `summary` is of the records that some stage reads, and None if there are none.
     """
@@ -61,10 +63,13 @@ class StageData:
                 self._without(leaks, loaded, name)
                 for name, loaded in zip([source, *files], self._read, strict=True)
             )
+        records, held_out = _split(records, recipe.data.validation)
         self.by_stage: list[Records] = []
+        self.validation: list[Records] = []
         for stage in recipe.all_stages:
             reads = source and stage.method.source != "env"
             self.by_stage.append(usable := records.kept_by(stage.method.usable) if reads else Records())
+            self.validation.append(held_out.kept_by(stage.method.usable) if reads else Records())
             if reads and not usable:
                 raise UsageError(
                     f"{stage.method.name} can use no record of {source}. See: etude data inspect"
@@ -96,8 +101,8 @@ class StageData:
         )
 
     def rewrite(self, change: Callable[[Record], Record]) -> None:
-        """From now on, every record of `by_stage` passes through `change`."""
-        for records in self.by_stage:
+        """From now on, every record of `by_stage` and `validation` passes through `change`."""
+        for records in (*self.by_stage, *self.validation):
             records.rewrite(change)
 
     def with_longest_replies(self, count: int = 32) -> list[Record]:
@@ -120,7 +125,7 @@ class StageData:
         """Nothing is cut short. A record that does not fit is an error, or is left out on request."""
         skips, next_word = Skips(self._warn), time.monotonic() + QUIET_SECONDS
         fits: dict[int, bool] = {}
-        for records in filter(None, (*self.by_stage, *self.general)):
+        for records in filter(None, (*self.by_stage, *self.general, *self.validation)):
             fitter = Fitter(records, engine)
             for count, example in enumerate(records.examples):
                 if self._say and time.monotonic() > next_word:
@@ -139,6 +144,22 @@ class StageData:
         if not getattr(self._settings, setting):
             raise UsageError(f"{place}: {problem}. To leave such records out, set data.{setting}=true.")
         skips(f"{place}: {problem}.")
+
+
+def _split(records: Records, share: float) -> tuple[Records, Records]:
+    """For training and for validation. Records that begin with the same request stay together."""
+    if not share or not records:
+        return records, Records()
+    first_turns = (records.build(example).turns[0] for example in records.examples)
+    keys = [derive(repr([m for m in turn.messages if m["role"] == "user"][:1])) for turn in first_turns]
+    if len(distinct := sorted(set(keys))) < 2:
+        raise UsageError("data.validation needs records with at least two different requests.")
+    held_out = set(distinct[: max(round(share * len(distinct)), 1)])
+    sides = [
+        [e for e, key in zip(records.examples, keys, strict=True) if (key in held_out) == held]
+        for held in (False, True)
+    ]
+    return Records(sides[0], records.digest), Records(sides[1])
 
 
 def _steps_through(stage: Stage, records: Records) -> int:

@@ -15,8 +15,22 @@ from etude.utils.errors import UsageError
 
 # A setting that takes the effect of others away, those others, and the reason.
 Rule = tuple[str, tuple[str, ...], str]
-_LORA = ("model.lora_rank", "model.lora_alpha", "model.lora_layers", "model.lora_modules")
-_EVALUATION = ("eval.every", "eval.episodes", "eval.samples", "eval.temperature", "judge.name")
+_LORA = (
+    "model.lora_rank",
+    "model.lora_alpha",
+    "model.lora_layers",
+    "model.lora_modules",
+    "model.lora_experts",
+)
+_EVALUATION = (
+    "eval.episodes",
+    "eval.samples",
+    "eval.temperature",
+    "eval.top_p",
+    "eval.top_k",
+    "eval.min_p",
+    "judge.name",
+)
 
 
 def check_effects(recipe: Recipe, recipe_name: str | Path | None, overrides: RawSettings) -> None:
@@ -59,7 +73,8 @@ def _rules(recipe: Recipe, given: Collection[str]) -> Iterator[Rule]:
     if any(key in given for key in for_images) and not _sees(recipe):
         yield "model.name", for_images, "the model reads no images"
     if not recipe.has_env:
-        yield "env.name", _EVALUATION, "there is no env to play in"
+        idle_keys = _EVALUATION if recipe.data.validation else ("eval.every", *_EVALUATION)
+        yield "env.name", idle_keys, "there is no env to play in"
     if recipe.env.workers and recipe.env.isolate is False:
         yield "env.workers", ("env.isolate",), "env.workers are processes of their own"
     if hardware.learners == 1 and not launched():

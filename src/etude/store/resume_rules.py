@@ -20,6 +20,9 @@ _MAY_CHANGE = (
     "eval.every",
     "eval.by",
     "checkpoint.",
+    "stop.",
+    "callbacks.",
+    "agent.isolate",
     "hardware.",
     "model.trust_remote_code",
     "env.timeout",
@@ -47,7 +50,11 @@ def resumed_recipe(
     settings, before = recipe.to_raw(), dict(raw.flatten(base))
     known = dict.fromkeys({*_same_files(folder, settings, copies), *_same_models(folder, recipe)}, "")
     old, new = digests.by_contents(base, known), digests.by_contents(settings, known)
-    asked = {*overrides, *dict(raw.flatten(overrides))}
+    asked = {
+        *overrides,
+        *dict(raw.flatten(overrides)),
+        *(["stages"] if raw.STAGE_CHANGES in overrides else []),
+    }
     changes: RawSettings = {}
     for key, value in raw.flatten(settings):
         if key not in asked or before.get(key) == value or raw.holds_tasks(key):

@@ -87,9 +87,12 @@ def run_at(target: str | Path, checkpoint: str | int | None) -> "RunFolder | Non
 
 
 def starting_settings(recipe: str | Path | None, overrides: RawSettings) -> RawSettings:
-    """What `overrides` are laid over. A run's own recipe is read as the run reads it, whatever its format."""
+    """What `overrides` are laid over. A run's own recipe is read as the run reads it, whatever its format.
+
+    Its code is used in its own place while it is unchanged, since it may open files that lie beside it.
+    """
     if recipe and Path(recipe).name == "recipe.toml" and (folder := run_at(Path(recipe).parent, None)):
-        return folder.settings()
+        return folder.runnable_settings(notice=lambda text: None)
     return raw.starting_point(recipe, overrides)
 
 
@@ -256,14 +259,26 @@ class RunFolder:
     def evaluations(self) -> dict[int, dict[str, Any]]:
         return {record["step"]: record for record in files.read_lines(self.path / "evaluations.jsonl")}
 
+    def validation_scores(self) -> dict[int, tuple[float, ...]]:
+        """By step, where higher is better: success and then reward, or without an environment the records'
+        preference accuracy and then their loss.
+        """
+        if evaluations := self.evaluations():
+            return {
+                step: (each["success_of_all"], each["reward_mean"])
+                for step, each in evaluations.items()
+                if each["scored"] and each.get("split", VALIDATION) == VALIDATION
+            }
+        return {
+            each["step"]: (each["validation_accuracy"] or 0.0, -(each["validation_loss"] or 0.0))
+            for each in self.metrics()
+            if "validation_loss" in each
+        }
+
     def best_step(self) -> int | None:
-        """By validation, after step 0: the most success, then the most reward, then the latest."""
-        ranked = [
-            (e["success_of_all"], e["reward_mean"], s)
-            for s, e in self.evaluations().items()
-            if s and e["scored"] and e.get("split", VALIDATION) == VALIDATION
-        ]
-        return max(ranked)[2] if ranked else None
+        """By validation, after step 0. Of equals it is the latest."""
+        ranked = [(score, step) for step, score in self.validation_scores().items() if step]
+        return max(ranked)[1] if ranked else None
 
     def record_step(self, metrics: dict[str, Any], episodes: Sequence[Episode]) -> None:
         self._record("metrics.jsonl", "episodes", metrics, episodes)

@@ -13,6 +13,7 @@ from etude.utils import files
 from etude.utils.loading import files_behind, split_reference
 
 SOURCES = "sources"
+MAX_EXTRA_BYTES = 2**26
 
 
 def copy_sources(settings: RawSettings, folder: Path) -> dict[str, str]:
@@ -45,6 +46,10 @@ def copy_sources(settings: RawSettings, folder: Path) -> dict[str, str]:
         elif is_copied and os.path.isfile(value):
             originals[key] = os.path.abspath(value)
             reference.replace(keep({Path(value).name: Path(originals[key])}))
+    # Code that is run from its copy looks there for the files that lay beside it.
+    for file in map(Path, raw.get(settings, "env", "extra_files") or ()):
+        if file.is_file() and file.parent in homes and file.stat().st_size <= MAX_EXTRA_BYTES:
+            keep({file.name: file})
     adapter = raw.get(settings, "model", "adapter")
     if adapter and Path(adapter).is_dir():
         settings["model"]["adapter"] = f"{SOURCES}/starting-adapter"

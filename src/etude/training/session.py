@@ -25,8 +25,10 @@ from etude.store import checkpoints
 from etude.store.digests import Outputs
 from etude.store.run_folder import RunFolder, by_step, step_name
 from etude.training.annotations import Annotations
+from etude.training.callbacks import Callbacks
 from etude.training.context import StepContext
 from etude.training.oom import explaining_memory
+from etude.training.stopping import Stopping
 from etude.training.trainer import Trainer
 from etude.utils import files
 from etude.utils.errors import RunError, describe
@@ -51,6 +53,7 @@ class Session:
         self._health = Health(recipe, trainer.engine.runner.pack_tokens)
         self._stage_ends = list(accumulate(stage.steps for stage in recipe.all_stages))
         self._outputs = Outputs(recipe.to_raw(), folder.contents())
+        self._callbacks = Callbacks(recipe.callbacks)
         self._in_step, self._between_steps = False, True
         self._holding_interrupts = ExitStack()
         trainer.on_progress, trainer.on_learning = progress.episodes, self._hold_interrupts
@@ -71,13 +74,12 @@ class Session:
             else:
                 self._trainer.run_method(ctx)
 
-    def _follow_recipe(self) -> None:
-        for ctx in self._contexts():
-            self._trainer.run_method(ctx)
-
     def _contexts(self) -> Iterator[StepContext]:
         self._end_step()
         while self._step < self._recipe.total_steps:
+            if reason := self._callbacks.stop or self._stopping.reason():
+                self._folder.note(stopped_because=reason)
+                return
             self._progress.activity(f"step {self._step + 1}")
             self._in_step = True
             yield self._trainer.begin()
@@ -94,9 +96,17 @@ class Session:
         if saved := by_step(folder.checkpoints):
             self._trainer.load(saved[max(saved)])
         folder.rewind(self._step)
+        self._stopping = Stopping(self._recipe, folder)
         hardware = {**engine.hardware.describe(), "learners": engine.ranks.size}
         trains = engine.describe_trained()
-        folder.note(state="running", error=None, hardware=hardware, path=engine.runner.name, trains=trains)
+        folder.note(
+            state="running",
+            error=None,
+            stopped_because=None,
+            hardware=hardware,
+            path=engine.runner.name,
+            trains=trains,
+        )
         if weight_sync := self._trainer.samplers.weight_sync:
             weight_sync.folder = folder.path / f"{files.PARTIAL}served"
         self._sinks = Trackers(self._recipe.sinks, folder, self._step, self._progress.warn)
@@ -106,7 +116,7 @@ class Session:
             with files.writing(folder.path), explaining_memory():
                 self._evaluate_if_due()
                 with self._holding_interrupts:
-                    (loop or Session._follow_recipe)(self)
+                    (loop or _follow_recipe)(self)
                     self._end_step()
                 self._evaluate_if_due(last=True)
                 self._checkpoint()
@@ -134,8 +144,11 @@ class Session:
     def _end_step(self) -> None:
         if not self._in_step:
             return
-        metrics = self._trainer.finish()
-        self._folder.record_step(metrics, self._trainer.noted())
+        metrics, episodes = self._trainer.finish(), self._trainer.noted()
+        validation = self._trainer.validate() if self._evaluation_is_due() else {}
+        metrics = self._callbacks.metrics(metrics | validation, episodes)
+        self._folder.record_step(metrics, episodes)
+        self._stopping.add(metrics)
         self._in_step, self._between_steps = False, True
         self._holding_interrupts.close()
         self._progress.step(metrics)
@@ -143,14 +156,17 @@ class Session:
         for warning in self._health.warnings(metrics):
             self._progress.warn(warning)
         due = self._step % self._recipe.checkpoint.every == 0 or self._step in self._stage_ends
-        if due or self._trainer.context.wants_checkpoint:
+        if due or validation or self._trainer.context.wants_checkpoint:
             self._checkpoint()
         self._health.stop_if_failing(metrics)
         self._evaluate_if_due()
 
-    def _evaluate_if_due(self, last: bool = False) -> None:
+    def _evaluation_is_due(self) -> bool:
         every = self._recipe.eval.every
-        due = last or self._step in (0, *self._stage_ends) or (every and self._step % every == 0)
+        return self._step in (0, *self._stage_ends) or bool(every and self._step % every == 0)
+
+    def _evaluate_if_due(self, last: bool = False) -> None:
+        due = last or self._evaluation_is_due()
         if not due or not self._recipe.has_env or self._step in self._folder.evaluations():
             return
         if self._step:
@@ -205,3 +221,8 @@ class Session:
                     file.replace(partial)
         finally:
             files.delete(staging)
+
+
+def _follow_recipe(session: Session) -> None:
+    """Without a loop of the user's, `steps` runs each one itself and yields none."""
+    next(session.steps(), None)

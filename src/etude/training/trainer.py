@@ -22,6 +22,7 @@ from etude.engine.forward.replay_log import ReplayLog
 from etude.engine.parallel.ranks import Ranks
 from etude.engine.training.learner import Learner
 from etude.report.metrics import outcomes, own_metrics, sampling_metrics, update_metrics
+from etude.report.record_scores import score_records
 from etude.setup.stage_data import StageData
 from etude.training.async_rollouts import AsyncRollouts
 from etude.training.context import StepContext
@@ -104,7 +105,7 @@ class Trainer:
         ctx.begin_learning()
         self.method.learn(ctx, list(ctx.collected))
 
-    def finish(self) -> dict[str, object]:
+    def finish(self) -> dict[str, Any]:
         """End the step and return its metrics."""
         ctx = self.context
         ctx.begin_learning()
@@ -133,6 +134,15 @@ class Trainer:
         if self._recipe.hardware.rollout_workers and self.samplers.pool:
             metrics["workers_replaced"] = self.samplers.pool.replaced
         return metrics | updates | own_metrics(ctx.metrics, reserved=metrics)
+
+    def validate(self) -> dict[str, float | None]:
+        """The metrics of the records that are held out from the present stage, if there are any."""
+        data = self._stage_data
+        if not (records := data.validation[self._stage_of(self.position.step)[0]] if data else None):
+            return {}
+        has_reference = any(role.name == REFERENCE for role in self.method.roles())
+        scores = score_records(records, self.engine.tokens, self._learners.logprobs, has_reference)
+        return {"validation_loss": scores.loss, "validation_accuracy": scores.accuracy}
 
     def noted(self) -> list[Episode]:
         """The episodes of the step that was just finished, with what it made of their turns."""

@@ -22,6 +22,10 @@ class RunError(EtudeError):
     """The work started and could not go on. The command exits with 1."""
 
 
+class Stop(Exception):
+    """A callback raises it to end the run after this step, with a last evaluation. Its text is the reason."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else all of them."""
     names = sorted(known)

@@ -3,15 +3,16 @@
 import asyncio
 import queue
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from starlette.requests import Request as HttpRequest
 
 from etude.commands.serve.recorder import RequestRecorder
-from etude.core.policy import Answer, ContextFull, Reply, Request
+from etude.core.policy import Answer, ContextFull, Reply, Request, counting
 from etude.serve.calls import Call, Refusal
+from etude.serve.response_items import ResponseStore
 from etude.serve.retries import RetryTracker
 from etude.serve.routes import has_key
 from etude.serve.session import ConcurrencyLimit
@@ -21,7 +22,6 @@ from etude.utils.seeds import derive
 
 if TYPE_CHECKING:
     from etude.engine.engine import Engine
-    from etude.engine.sampling.scheduler import LocalSampler
 
 DEFAULT_MAX_TOKENS = 512
 MAX_REPLIES_AT_ONCE = 256
@@ -30,18 +30,32 @@ PIECE = 2**15
 EPISODE_HEADER = "x-etude-episode"
 
 
+class Served(Protocol):
+    """A sampler whose replies can be streamed and given up."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def advance(self, requests: Sequence[Request]) -> list[Answer]: ...
+
+    def keep_only(self, wanted: Callable[[Request], bool]) -> list[Request]: ...
+
+    def texts_so_far(self, wanted: Callable[[Request], bool]) -> list[tuple[Request, Reply]]: ...
+
+
 class Dispatcher:
     def __init__(
         self,
         model: str,
-        engine: "Engine",
+        engine: "Engine | None",
         temperature: float,
         token: str | None,
         recorder: RequestRecorder | None,
     ) -> None:
-        self._chat, self._context = engine.chat, engine.context_limit
+        self._engine, self._context = engine, engine.context_limit if engine else 0
         self.model, self.temperature, self.recorder, self._token = model, temperature, recorder, token
         self.limit = ConcurrencyLimit(MAX_REPLIES_AT_ONCE)
+        self.responses = ResponseStore()
         self._waiting: dict[Request, asyncio.Future[Reply | EtudeError]] = {}
         self._streams: dict[Request, Callable[[Reply], None]] = {}
         self._inbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
@@ -69,7 +83,7 @@ class Dispatcher:
             raise answer
         return answer
 
-    def work(self, sampler: "LocalSampler", loop: asyncio.AbstractEventLoop) -> None:
+    def work(self, sampler: Served, loop: asyncio.AbstractEventLoop) -> None:
         """One round of the model's, or a short wait for a request."""
         try:
             requests = [] if sampler.busy else [self._inbox.get(timeout=0.2)]
@@ -91,9 +105,12 @@ class Dispatcher:
 
     def _far_too_long(self, request: Request) -> bool:
         """To tokenise all of it would hold up the others. A template may shorten earlier replies."""
+        if not self._engine:
+            return False
+        tokenizer = self._engine.chat.tokenizer
         text = "".join(message["content"] for message in request.messages if message["role"] != "assistant")
         pieces = (text[start : start + PIECE] for start in range(0, len(text), PIECE))
-        sizes = (len(self._chat.tokenizer.encode(piece, verbose=False)) for piece in pieces)
+        sizes = (len(tokenizer.encode(piece, verbose=False)) for piece in pieces)
         return len(text) > PIECE and any(total > 2 * self._context for total in accumulate(sizes))
 
     def _tell(self, texts: list[tuple[Request, Reply]], answers: list[Answer]) -> None:
@@ -110,6 +127,7 @@ class _Session:
         self._id = f"reply-{secrets.token_hex(12)}"
         self.name, self.model, self.limit = name or self._id, dispatcher.model, dispatcher.limit
         self._dispatcher, self._recorder = dispatcher, dispatcher.recorder
+        self.responses = dispatcher.responses
 
     @property
     def retries(self) -> RetryTracker:
@@ -129,11 +147,19 @@ class _Session:
             call.stop,
             dispatcher.temperature if call.temperature is None else call.temperature,
             constraint=call.constraint,
+            truncation=call.truncation,
         )
         reply = await dispatcher.sample(request, on_text if call.stream else None)
         if self._recorder:
             self._recorder.add(self.name, call, reply)
         return reply
+
+    async def count(self, call: Call) -> int:
+        with self.limit.taking(1):
+            reply = await self._dispatcher.sample(counting(call.messages, call.constraint), None)
+        if not reply.tokens:
+            raise Refusal("An agent's tokens cannot be counted before it runs.")
+        return len(reply.tokens.prompt_ids)
 
     def withdraw(self, reply: Reply) -> None:
         if self._recorder:

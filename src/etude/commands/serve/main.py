@@ -1,15 +1,19 @@
-"""`etude serve`: a run or a model behind OpenAI's and Anthropic's routes."""
+"""`etude serve`: a model, or a whole agent, behind OpenAI's and Anthropic's routes."""
 
 import asyncio
 import secrets
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import filelock
 
-from etude.commands.serve.dispatcher import Dispatcher
+from etude.commands.agent import load_agent
+from etude.commands.serve.agent_sampler import AgentSampler
+from etude.commands.serve.dispatcher import Dispatcher, Served
 from etude.commands.serve.recorder import RequestRecorder
 from etude.config import raw
 from etude.config.overrides import without_model
@@ -27,12 +31,19 @@ from etude.training.oom import explaining_memory
 from etude.utils.errors import UsageError
 from etude.utils.loopback import is_loopback
 
+if TYPE_CHECKING:
+    from etude.engine.engine import Engine
+
+# With the default temperature, and the engine if its own replies are served.
+_Loaded = tuple[Served, float, "Engine | None"]
+
 
 class ServeSettings(Settings):
     host: str = "127.0.0.1"
     port: int = 8000
     token: str | None = None
     record: Path | None = None
+    agent: bool = False
 
 
 @explaining_memory()
@@ -47,25 +58,19 @@ def run_serving(
     if not settings.token and not is_loopback(settings.host):
         raise UsageError(f"Serving on {settings.host} needs a token. Set ETUDE_SERVE_TOKEN, or give --token.")
     folder = run_at(target, checkpoint)
-    model, hardware, temperature = _what_to_serve(target, folder, overrides)
+    load = (
+        partial(_agent, target, checkpoint, overrides)
+        if settings.agent
+        else _model(target, folder, checkpoint, overrides)
+    )
     progress = Progress()
     # Or any user of this machine could add episodes to train on.
     token = settings.token or (secrets.token_hex(24) if settings.record else None)
-    with ExitStack() as stack, ExitStack() as loading:
+    with ExitStack() as stack:
         record = settings.record and stack.enter_context(_recording_to(settings.record))
         recorder = RequestRecorder(record, progress.warn) if record else None
-        saved = loading.enter_context(folder.reading(checkpoint)) if folder else None
         listener = stack.enter_context(listen(settings.host, settings.port))
-
-        from etude.engine.engine import Engine
-        from etude.engine.model.checkpoint_io import load_state
-        from etude.engine.sampling.scheduler import LocalSampler
-
-        engine = Engine(model, hardware, job="evaluation")
-        report_fallback(engine, progress)
-        if saved:
-            load_state(saved, engine.weights)
-        loading.close()
+        sampler, temperature, engine = load(progress, stack)
         dispatcher = Dispatcher(Path(target).resolve().name, engine, temperature, token, recorder)
         loop = asyncio.new_event_loop()
 
@@ -80,13 +85,40 @@ def run_serving(
         stack.callback(thread.join)
         stack.callback(loop.call_soon_threadsafe, loop.stop)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        sampler = LocalSampler(engine)
         with suppress(KeyboardInterrupt):
             if token and not settings.token:
                 progress.say(f"Clients must send this token as their API key: {token}")
             ready(f"http://{host}:{listener.getsockname()[1]}/v1")
             while True:
                 dispatcher.work(sampler, loop)
+
+
+def _agent(
+    target: str, checkpoint: str | None, overrides: RawSettings, progress: Progress, stack: ExitStack
+) -> _Loaded:
+    agent = stack.enter_context(load_agent(target, checkpoint, overrides))
+    return AgentSampler(agent), agent.temperature, None
+
+
+def _model(
+    target: str, folder: RunFolder | None, checkpoint: str | None, overrides: RawSettings
+) -> Callable[[Progress, ExitStack], _Loaded]:
+    """Its settings are checked at once, and the function loads it."""
+    model, hardware, temperature = _what_to_serve(target, folder, overrides)
+
+    def load(progress: Progress, stack: ExitStack) -> _Loaded:
+        with folder.reading(checkpoint) if folder else nullcontext() as saved:
+            from etude.engine.engine import Engine
+            from etude.engine.model.checkpoint_io import load_state
+            from etude.engine.sampling.scheduler import LocalSampler
+
+            engine = Engine(model, hardware, job="evaluation")
+            report_fallback(engine, progress)
+            if saved:
+                load_state(saved, engine.weights)
+        return LocalSampler(engine), temperature, engine
+
+    return load
 
 
 def _what_to_serve(

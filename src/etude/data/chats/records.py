@@ -19,6 +19,9 @@ class DataSettings(Settings):
     name: AnyPath | None = Field(
         None, description="Records to learn from: a file, a folder, a run, a glob or `hf://OWNER/NAME`"
     )
+    validation: float = Field(
+        0.0, ge=0, le=0.5, description="The share of prompts that is held out, for a validation loss"
+    )
     skip_bad: bool = Field(False, description="Leave out records that cannot be read")
     skip_long: bool = Field(False, description="Leave out records that exceed the model's context")
     max_gib: PositiveFloat = Field(1.0, description="The limit on the unpacked size")

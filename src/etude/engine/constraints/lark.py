@@ -42,7 +42,9 @@ def to_lark(constraint: Constraint, frame: Frame, special: Mapping[str, int]) ->
     """`special` gives the ids of the tokens that text cannot spell."""
     rules = Rules(special)
     if constraint.tools:
-        start = _CallGrammar(frame, rules, constraint.tools).start(constraint.kind == "required")
+        start = _CallGrammar(frame, rules, constraint.tools).start(
+            constraint.kind == "required", constraint.answer
+        )
     else:
         source = constraint.source
         body = regex_rule(source) if constraint.kind == "regex" else json_rule(json.loads(source), JSON)
@@ -63,12 +65,16 @@ class _CallGrammar:
             tool["name"]: rules.rule(self._call(tool["name"], tool["parameters"])) for tool in tools
         }
 
-    def start(self, required: bool) -> str:
+    def start(self, required: bool, answer: Schema | None) -> str:
         frame, syntax, turn, rules = self._frame, self._syntax, self._frame.turn, self._rules
         finish = rules.literal(syntax.finish + frame.call_end)
         if required:
             return f"{self._after(frame.call_lead + syntax.opening)} {finish}"
         rest = f"({self._after(syntax.between)})* {finish}" if syntax.between is not None else finish
+        if answer is not None:
+            value = rules.rule(json_rule(answer, JSON))
+            typed = f"{rules.literal(frame.lead)} {value} {rules.literal(turn.trailer)}"
+            return f"{typed} | {self._after(frame.call_lead + syntax.opening)} {rest}"
         words = rules.text_until(turn.trailer) if turn.trailer.strip() else "TEXT"
         if not turn.has_channels:
             body = f"{words} | {rules.text_until(syntax.opening)} {self._after('')} {rest}"

@@ -21,7 +21,10 @@ class ValueHeads(nn.Module):
         super().__init__()
         size = 2 * state_size
         self.banks = nn.ModuleDict(
-            {kind: nn.ModuleList(_network(size) for _ in range(head.twins)) for kind in head.kinds}
+            {
+                kind: nn.ModuleList(_network(size, head.layer_norm) for _ in range(head.twins))
+                for kind in head.kinds
+            }
         )
         self.mean = nn.Parameter(torch.zeros(2, size), requires_grad=False)
         self.scale = nn.Parameter(torch.zeros(2, size), requires_grad=False)
@@ -54,8 +57,10 @@ class ValueHeads(nn.Module):
         return values
 
 
-def _network(size: int) -> nn.Module:
+def _network(size: int, layer_norm: bool) -> nn.Module:
     last = nn.Linear(WIDTH, 1)
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
-    return nn.Sequential(nn.Linear(size, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU(), last)
+    norm = nn.LayerNorm(WIDTH, elementwise_affine=False) if layer_norm else nn.Identity()
+    activation = nn.Sequential(norm, nn.ReLU())
+    return nn.Sequential(nn.Linear(size, WIDTH), activation, nn.Linear(WIDTH, WIDTH), activation, last)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from etude.core.policy import Tokens
+from etude.core.policy import WHOLE, Tokens, Truncation
 from etude.engine.device.transfer import to_device
 from etude.engine.kernels.cpu import softmax as compiled
 from etude.engine.kernels.cpu.library import takes
@@ -31,6 +31,7 @@ def draw(
     allowed: Sequence[Allowed],
     temperatures: Sequence[float],
     uniforms: Sequence[float],
+    truncations: Sequence[Truncation] = (),
 ) -> list[tuple[int, float]]:
     """A token and its log-probability for each state, found by inverting the distribution at `uniforms`.
 
@@ -47,6 +48,8 @@ def draw(
     found, results = [], []
     for chunk, part in chunks(states, allowed, temperatures, wide_rows):
         rows, scores = np.array(chunk.rows), chunk.scores(logits, part)
+        if any(each != WHOLE for each in truncations):
+            scores = truncated(scores, [truncations[row] for row in chunk.rows])
         picks, logprobs = inverse(scores, to_device(points[rows, None], device))
         if greedy[rows].any():
             picks = torch.where(to_device(greedy[rows, None], device), scores.argmax(1, keepdim=True), picks)
@@ -60,6 +63,17 @@ def draw(
         raise FloatingPointError(_NOT_FINITE)
     drawn[greedy, 1] = 0
     return list(zip(drawn[:, 0].astype(int).tolist(), drawn[:, 1].tolist(), strict=True))
+
+
+def truncated(scores: Tensor, truncations: Sequence[Truncation]) -> Tensor:
+    """Each row, without the tokens that its truncation leaves out."""
+    top_k, top_p, min_p = to_device(np.array(truncations, np.float32), scores.device)[:, :, None].unbind(1)
+    ordered, order = scores.sort(dim=1, descending=True, stable=True)
+    dropped = (top_k > 0) & (torch.arange(scores.shape[1], device=scores.device) >= top_k)
+    probabilities = ordered.masked_fill(dropped, -torch.inf).softmax(1)
+    dropped |= (top_p < 1) & (probabilities.cumsum(1) - probabilities >= top_p)
+    dropped |= probabilities < min_p * probabilities[:, :1]
+    return scores.masked_fill(dropped.scatter(1, order, dropped), -torch.inf)
 
 
 def invert(scores: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:

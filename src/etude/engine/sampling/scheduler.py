@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
-from etude.core.policy import ACTOR, Answer, Reply, Request, Tokens, learner_of
+from etude.core.policy import ACTOR, WHOLE, Answer, Reply, Request, Tokens, learner_of
 from etude.engine.device.budget import within_memory
 from etude.engine.engine import Engine
 from etude.engine.logprobs.choice_scoring import options_of
-from etude.engine.logprobs.draw import draw, draw_choices
+from etude.engine.logprobs.draw import draw, draw_choices, truncated
 from etude.engine.logprobs.scorer import Scorer
 from etude.engine.model.multi_lora import tagged
 from etude.engine.sampling.sequence import SequenceState
@@ -112,6 +112,12 @@ class LocalSampler:
         with engine.roles.use(role) as model:
             scorer = Scorer(engine.runner, model)
             (logprobs,) = within_memory(engine.runner, lambda: list(scorer.over_options(turns)))
+        logprobs = [
+            own
+            if row.request.truncation == WHOLE
+            else truncated(own[None], [row.request.truncation])[0].log_softmax(0)
+            for row, own in zip(rows, logprobs, strict=True)
+        ]
         picks = draw_choices(turns, logprobs, [row.rng for row in rows])
         return [
             (row.request, Reply(trie.complete[tuple(tokens.reply_ids)], tokens=tokens))
@@ -159,6 +165,7 @@ class LocalSampler:
                 [row.following for row in rows],
                 [row.request.temperature for row in rows],
                 [row.rng.random() for row in rows],
+                [row.request.truncation for row in rows],
             )
         for row, (token, logprob) in zip(rows, picks, strict=True):
             known = len(row.ids)

@@ -75,7 +75,7 @@ class SequenceState:
         if self.grammar and not tools:
             frame = self.grammar.frame
             return Reply(text[len(frame.lead) :].removesuffix(frame.turn.trailer))
-        forced = self.grammar if constraint and constraint.kind == "required" else None
+        forced = self.grammar if constraint and (constraint.kind == "required" or constraint.answer) else None
         return self._chat.renderer.read(text, forced.frame.begun if forced else self._begun, tools, whole)
 
     def _append(self, token: int, logprob: float) -> None:

@@ -163,11 +163,15 @@ class _Named:
         return _factory_of, (self._values, self._code)
 
 
-def _factory_of(values: Mapping[str, Any], code: Mapping[Path, bytes]) -> object:
+def require_unchanged(code: Mapping[Path, bytes]) -> None:
     """A worker may start long after the command did."""
     for file, source in code.items():
         if not file.is_file() or file.read_bytes() != source:
             raise RunError(f"{file} has changed since the command began, so a new worker cannot load it")
+
+
+def _factory_of(values: Mapping[str, Any], code: Mapping[Path, bytes]) -> object:
+    require_unchanged(code)
     settings = EnvSettings.around(load(values["name"], "env", ENVS), values, "env")
     return partial(settings.target, **settings.arguments())
 

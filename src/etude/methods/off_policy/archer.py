@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from etude.core.episode import Episode, Turn, all_equal
+from etude.core.episode import Episode, Turn
 from etude.core.policy import ACTOR
 from etude.core.update import Batch, Example, Role
 from etude.core.value import Query, Target
@@ -41,8 +41,6 @@ from etude.methods.parts.temporal_difference import (
 BASELINE = "token_baseline"
 # The actor learns only what the twins know, so their heads train longer and faster than another critic's.
 HEAD_STEPS, HEAD_RATE_SCALE = 192, 2.5
-# Advantages are not normalised here. Where success is rare the whole barrier would outweigh them.
-BARRIER_BESIDE_SIGNAL = 0.1
 
 
 class Archer(CriticSettings, TemporalDifference):
@@ -56,11 +54,12 @@ class Archer(CriticSettings, TemporalDifference):
 
     Departures: the paper has a RoBERTa critic (`encoder`), 20 steps of warm-up, `gamma=0.95` and an actor
     that was cloned first, and it draws one reply to each prompt (`actor_samples`). Heads on the frozen model
-    make 192 updates a step, at 2.5 times another critic's rate, unless you set those. V learns from the
-    step's own turns, whose actions are the present actor's, and from `resampled` old ones, where the paper
-    resamples every state that it draws. `explore`, `choice_entropy` and `first_token_penalty` are ours: a
-    critic that has seen one success can make the actor certain of one action. The end of a reply is scored,
-    where the released code strips it.
+    make 192 updates a step, at 2.5 times another critic's rate, unless you set those. They are normalised,
+    since at that pace a rare reward left V with no active unit. V learns from the step's own turns, whose
+    actions are the present actor's, and from `resampled` old ones, where the paper resamples every state that
+    it draws. `explore`, `choice_entropy` and `first_token_penalty` are ours: a critic that has seen one
+    success can make the actor certain of one action. The end of a reply is scored, where the released code
+    strips it.
     """
 
     tasks_per_step: TasksPerStep = 64
@@ -68,6 +67,7 @@ class Archer(CriticSettings, TemporalDifference):
     buffer_turns: BufferTurns = 10_000
     gamma: Gamma = 0.8
     bootstrap: Bootstrap = False
+    critic_norm: bool = True
     actor_steps: Count = 6
     actor_batch: Count = 48
     actor_samples: Count = Field(4, description="New replies to each turn in an update of the actor")
@@ -119,8 +119,7 @@ class Archer(CriticSettings, TemporalDifference):
         advantages = q_minus_v(ctx, [action_query(self, ctx, state, turn) for state, turn in acted])
         scored = [episode for episode in played if not episode.failed]
         seen = experience(ctx, scored)
-        has_signal = not all_equal([seen.lowest or 0.0, seen.highest or 0.0])
-        for_choices = self.explore * seen.stuck_share(scored) * (BARRIER_BESIDE_SIGNAL if has_signal else 1.0)
+        for_choices = self.explore * seen.stuck_share(scored)
         for_text = self.explore if seen.stuck(scored) and opens_alike(scored) else 0.0
         bonus = self.choice_entropy * statistics.pstdev(advantages or [0.0])
 

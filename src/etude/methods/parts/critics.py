@@ -73,10 +73,13 @@ class CriticSettings(Settings):
     critic_rate: CriticRate = None
     critic_steps: CriticSteps = None
     critic_batch: CriticBatch = 128
+    critic_norm: bool = Field(
+        False, description="Layer normalisation in the heads, whose units then cannot all die"
+    )
 
     def critic_named(self, name: str, kinds: tuple[Kind, ...] = ("v",), twins: int = 1) -> Critic:
         frozen = self.critic == "head" and not self.encoder
-        head = Head(kinds, twins, FROZEN if frozen else None, self.encoder)
+        head = Head(kinds, twins, FROZEN if frozen else None, self.encoder, self.critic_norm)
         steps = self.critic_steps or (HEAD_STEPS if frozen else BODY_STEPS)
         return Critic(name, head, self.critic_rate, steps, self.critic_batch)
 

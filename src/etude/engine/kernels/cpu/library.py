@@ -19,6 +19,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from etude.utils.files import cache_folder
+
 DTYPES = (torch.float32, torch.bfloat16)
 SOURCES = Path(__file__).parent
 FLAGS = ["-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fPIC"]
@@ -50,20 +52,16 @@ def _load(command: list[str]) -> ctypes.CDLL:
     """From the user's cache, or else built now and put there if that folder can be written."""
     name = f"kernels-{_fingerprint(command)}.so"
     with suppress(OSError, RuntimeError):
-        return ctypes.CDLL(str(_cache_folder() / name))
+        return ctypes.CDLL(str(cache_folder() / name))
     with tempfile.TemporaryDirectory(prefix="etude-") as folder:
         built = Path(folder, name)
         _run([*command, "-shared", *sorted(SOURCES.glob("*.c")), "-o", built, "-lm"])
         with suppress(OSError, RuntimeError):
-            _cache_folder().mkdir(parents=True, exist_ok=True)
+            cache_folder().mkdir(parents=True, exist_ok=True)
             # Another process sees all of the file or none.
-            with tempfile.TemporaryDirectory(dir=_cache_folder()) as beside:
-                os.replace(shutil.copy(built, beside), _cache_folder() / name)
+            with tempfile.TemporaryDirectory(dir=cache_folder()) as beside:
+                os.replace(shutil.copy(built, beside), cache_folder() / name)
         return ctypes.CDLL(str(built))
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "etude")
 
 
 def _fingerprint(command: list[str]) -> str:
