@@ -26,21 +26,15 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", default=["gigpo", "archer"])
     parser.add_argument("--envs", nargs="+", default=ENVS)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, help="Ends the runs sooner than the default does.")
     given = parser.parse_args()
 
     print("| Environment | Method | Likeliest choice | Untrained | Trained |\n|---|---|---|---|---|")
     for method in given.methods:
         for name in given.envs:
-            run, env = (
-                given.folder / f"{name}-{method}-{given.seed}",
-                f"{Path(__file__).with_name('envs.py')}:{name}",
-            )
-            settings = (
-                {"resume": run}
-                if run.exists()
-                else {"env": env, "method": method, "seed": given.seed, "out": run}
-            )
-            result = etude.train(**settings)
+            run = given.folder / f"{name}-{method}-{given.seed}"
+            env = f"{Path(__file__).with_name('envs.py')}:{name}"
+            result = etude.train(env=env, method=method, seed=given.seed, steps=given.steps, out=run)
             shares = (likeliest_choice(run), result.before.success, result.after.success)
             print(f"| {name} | {method} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
 

@@ -33,8 +33,8 @@ def test_a_run_mixes_no_devices(settings):
 def test_a_tensor_left_on_the_host_is_caught(monkeypatch):
     name, stock = tiny.model(head_dim=16), layout.Layout.kernel
 
-    def kernel(self, window, cap, query, value):
-        return stock(self, window, cap, query * torch.ones(query.shape[-1]), value)
+    def kernel(self, window, cap, query, *rest):
+        return stock(self, window, cap, query * torch.ones(query.shape[-1]), *rest)
 
     monkeypatch.setattr(layout.Layout, "kernel", kernel)
     with pytest.raises(AssertionError, match="mul mixed devices at etude"), pretending():

@@ -16,6 +16,7 @@ import etude
 from etude.collect.episode_builder import EpisodeBuilder
 from etude.collect.request import RolloutRequest
 from etude.collect.runner import Runner
+from etude.core.images import Patch
 from etude.core.policy import Reply, Tokens
 from etude.core.token_ids import TokenIds
 from etude.data.episodes.files import read_episode_file, write_episodes
@@ -219,20 +220,25 @@ def test_the_cache_lets_go_of_an_episode_that_is_over(monkeypatch):
 
 
 def test_images_keep_their_places_as_the_history_grows_and_changes():
-    vision, rng = (
-        SimpleNamespace(placeholder=tiny.SYSTEM, ids=lambda url: (7, -ord(url), 7)),
+    def expansion(url):
+        return SimpleNamespace(text="\n" + "<|eos|>" * len(url), patches=len(url))
+
+    images, rng = (
+        SimpleNamespace(placeholder="<|system|>", patch_id=tiny.EOS, expansion=expansion),
         random.Random(0),
     )
     template = tiny.SEEING_TEMPLATE.replace("<image>", "<|system|>")
-    chat, messages = Chat(tiny.tokenizer(template), {}, vision=vision), []
+    chat, messages = Chat(tiny.tokenizer(template), {}, images=images), []
     for _ in range(40):
-        messages.append({"role": "user", "content": "See.", "images": rng.choices("abc", k=rng.randrange(3))})
+        messages.append(
+            {"role": "user", "content": "See.", "images": rng.choices(["a", "bb", "cc"], k=rng.randrange(3))}
+        )
         if rng.random() < 0.3:
             changed = rng.choice(messages)
             changed["images"] = changed["images"][::-1] if rng.random() < 0.7 else []
         assert assert_as_afresh(chat, [messages])
-        shown = [chr(-token) for token in chat.prompt(messages) if token < 0]
-        assert shown == [url for message in messages for url in message["images"]]
+        shown = [token for token in chat.prompt(messages) if token < 0]
+        assert shown == [Patch(url, n) for m in messages for url in m["images"] for n in range(len(url))]
 
 
 def test_a_turns_parent_is_the_last_that_shares_the_most():

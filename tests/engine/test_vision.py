@@ -70,7 +70,7 @@ def test_log_probabilities_are_those_of_transformers_given_the_pixels():
         stock.config.image_token_id if token < 0 else token for token in tokens.prompt_ids + tokens.reply_ids
     ]
     pixels = engine.chat.images._processor.image_processor(
-        [[opened(A), opened(B)]], do_image_splitting=False, return_tensors="pt"
+        [[opened(A), opened(B)]], do_image_splitting=False, size={"longest_edge": 32}, return_tensors="pt"
     )
     assert ids.count(stock.config.image_token_id) == 8
     logprobs = stock(torch.tensor([ids]), **pixels).logits[0, len(tokens.prompt_ids) - 1 :].log_softmax(-1)

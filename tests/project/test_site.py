@@ -138,7 +138,7 @@ def test_every_setting_that_a_guide_names_is_in_the_reference():
     known |= {f"{section}.name" for section in Recipe.model_fields}
     # A parameter of the reader's own environment, and what an agent is given as `env`.
     known |= {"env.size", "env.restart", "env.task"}
-    pattern = rf"`((?:{'|'.join(Recipe.model_fields)})\.(?!py\b|json)\w+)"
+    pattern = rf"`((?:{'|'.join(Recipe.model_fields)})\.(?!py\b|json|gguf|\d)\w+)"
     named = {key for text in PAGES.values() for key in re.findall(pattern, text)}
     assert named and named - known == set()
 

@@ -313,7 +313,7 @@ def test_a_damaged_model_is_named():
 
 def test_a_folder_is_never_overwritten(run):
     before = contents()
-    assert "--resume run" in fails("train", *arguments(settings()), status=2)
+    assert "not this one" in fails("train", *arguments(settings()), "seed=7", status=2)
     assert "not an empty folder" in fails("train", *arguments(settings("run/adapter")), status=2)
     assert contents() == before
 

@@ -110,6 +110,7 @@ def run_export(
                 chat = write(staging, merge=options.merge, precision=precision)
             notes["tools"] = tools and chat.renderer.template.as_given(tools)
             (staging / "etude.json").write_text(json.dumps(notes, indent=2), encoding="utf-8")
+            advice += chat.images.advice if chat.images else []
             contents = Contents(form, precision, bool(chat.images), chat.syntax.is_hermes, advice)
             card = model_card(folder, step_of(saved), model.name, contents)
             (staging / "README.md").write_text(card, encoding="utf-8")

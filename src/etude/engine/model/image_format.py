@@ -65,6 +65,21 @@ class ImageFormat:
     def placeholder(self) -> str:
         return self._processor.image_token
 
+    @property
+    def advice(self) -> list[str]:
+        """How to give the model its images outside Etude, where its saved processor would do otherwise."""
+        edge, tile = self._settings.image_size, self._tile
+        if tile and self._settings.image_tiles and edge != tile:
+            return [
+                "It saw an image in as many tiles as that fills. Give the processor the least multiple "
+                f"of {tile} that holds the image as size, and for one tile do_image_splitting=False."
+            ]
+        return (
+            [f"It saw images of at most {edge} pixels a side, so shrink larger ones."]
+            if edge and not tile
+            else []
+        )
+
     def save(self, folder: Path) -> None:
         """The processor's files, if the model came with them."""
         try:
