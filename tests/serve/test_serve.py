@@ -84,6 +84,17 @@ def test_text_is_streamed_as_it_comes_and_never_past_a_stop_string(url):
     assert next(m for m in messages if m.stop_reason == "stop_sequence").stop_sequence in letters
 
 
+def test_a_required_call_stays_whole_beside_stop_strings_as_smolagents_sends_them(url):
+    chat = openai.OpenAI(base_url=url, api_key="none").chat.completions
+    asked = {**HI, "max_tokens": 60, "seed": 0, "tools": TOOLS, "tool_choice": "required"}
+    (plain,), (stopped,) = (
+        chat.create(**asked).choices,
+        chat.create(**asked, stop=["Observation:", ":"]).choices,
+    )
+    assert stopped.finish_reason == "tool_calls"
+    assert stopped.message.tool_calls[0].function == plain.message.tool_calls[0].function
+
+
 def test_tools_schemas_and_choices_bind_the_reply(url):
     client, roomy = openai.OpenAI(base_url=url, api_key="none"), {**HI, "max_tokens": 60}
     named = {"type": "function", "function": {"name": "sub"}}

@@ -65,8 +65,4 @@ def constrained(
         raise Refusal(f"'tools' or the reply's format cannot be read: {error}.", param="tools") from None
     except ValueError:
         raise Refusal("Give only one of 'choices', 'regex', and 'tools' or a JSON format.") from None
-    if call.stop and constraint and constraint.binds:
-        raise Refusal(
-            "Stop strings are not supported together with tools, a format or 'regex'.", param="stop"
-        )
     return replace(call, choices=choices, constraint=constraint)
