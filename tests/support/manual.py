@@ -94,7 +94,7 @@ def _encoder(name):
 
 @functools.cache
 def _run():
-    out = Path(tempfile.mkdtemp(dir=tiny._HOME), "run")
+    out = Path(tempfile.mkdtemp(dir=tiny.HOME), "run")
     return etude.train(model=_model(), out=out).folder
 
 

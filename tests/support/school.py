@@ -81,7 +81,7 @@ def obedient_model():
     Its own advice leans to a wrong letter that goes with the cue. If it were uniform, the model would have
     learned to ignore the cue, and would collapse onto one letter before it saw it again.
     """
-    folder = tempfile.mkdtemp(dir=tiny._HOME)
+    folder = tempfile.mkdtemp(dir=tiny.HOME)
     model, words = transformers.AutoModelForCausalLM.from_pretrained(tiny.model()), tiny.tokenizer()
     lessons = "Lessons from your earlier attempts:"
     forms = ["Plan: {0}\n\n{1}", "{1}\n\nStrategy: {0}", lessons + "\n- {0}\n\n{1}", "Memory: {0}\n?"]
