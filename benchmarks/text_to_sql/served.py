@@ -2,7 +2,8 @@
 
     python -m benchmarks.text_to_sql.served FOLDER
 
-FOLDER is that of `python -m benchmarks.text_to_sql`. Both programs must be on the PATH.
+FOLDER is that of `python -m benchmarks.text_to_sql`. Both programs must be on the PATH. From conda-forge,
+give each its own environment: beside llama.cpp's libraries, Ollama crashes as it loads a model.
 """
 
 import argparse

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from etude.envs.runtime.hosts import MAX_SUSPECTS_AT_ONCE, require_unchanged
-from etude.envs.runtime.shared_worker import Lost, SharedWorker
-from etude.envs.runtime.worker import pickle_factory
+from etude.isolation.shared_worker import MAX_SUSPECTS_AT_ONCE, Lost, SharedWorker
+from etude.isolation.worker import pickle_factory, require_unchanged
 from etude.utils.loading import files_behind, load
 
 # A call lasts a whole episode, which has its own deadline for being idle.

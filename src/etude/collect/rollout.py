@@ -20,7 +20,7 @@ from etude.core.episode import FAULTS, Episode
 from etude.core.policy import Reply, Request
 from etude.core.task import Task
 from etude.envs.runtime.hosts import reset
-from etude.envs.runtime.local import EnvTimeout
+from etude.isolation.local import EnvTimeout
 from etude.utils.errors import RunError, describe
 from etude.utils.text import clean_text
 

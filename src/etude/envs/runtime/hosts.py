@@ -10,11 +10,11 @@ from typing import Any
 
 from etude.core.env import Observation
 from etude.core.task import Task
-from etude.envs.runtime.local import Call, deadline, open_here
 from etude.envs.runtime.resources import holding
-from etude.envs.runtime.shared_worker import Lost, SharedWorker
-from etude.envs.runtime.worker import Worker, pickle_factory
 from etude.envs.settings import ENVS, EnvSettings
+from etude.isolation.local import Call, deadline, open_here
+from etude.isolation.shared_worker import MAX_SUSPECTS_AT_ONCE, Lost, SharedWorker
+from etude.isolation.worker import Worker, pickle_factory, require_unchanged
 from etude.utils.errors import RunError
 from etude.utils.loading import files_behind, load
 from etude.utils.threads import CallThread
@@ -22,7 +22,6 @@ from etude.utils.threads import CallThread
 WORKER_START_SECONDS = 120.0
 # An async environment's event loop alone takes three.
 FILES_PER_EPISODE = 16
-MAX_SUSPECTS_AT_ONCE = 8
 _NOT_REPLAYED = (
     "This episode shared that process. Set env.workers=N to give each its own, or env.replayable=true if "
     "its actions are safe to repeat."
@@ -161,13 +160,6 @@ class _Named:
 
     def __reduce__(self) -> tuple[object, ...]:
         return _factory_of, (self._values, self._code)
-
-
-def require_unchanged(code: Mapping[Path, bytes]) -> None:
-    """A worker may start long after the command did."""
-    for file, source in code.items():
-        if not file.is_file() or file.read_bytes() != source:
-            raise RunError(f"{file} has changed since the command began, so a new worker cannot load it")
 
 
 def _factory_of(values: Mapping[str, Any], code: Mapping[Path, bytes]) -> object:

@@ -6,11 +6,12 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from etude.envs.runtime import child
+from etude.isolation import child
 from etude.utils.errors import RunError, UsageError, describe
 from etude.utils.keys import own_variables
 from etude.utils.loading import load, pickle_files_by_value
@@ -93,3 +94,10 @@ class Worker:
             with suppress(OSError):
                 assert pipe
                 pipe.close()
+
+
+def require_unchanged(code: Mapping[Path, bytes]) -> None:
+    """A worker may start long after the command did."""
+    for file, source in code.items():
+        if not file.is_file() or file.read_bytes() != source:
+            raise RunError(f"{file} has changed since the command began, so a new worker cannot load it")

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from etude.envs.runtime.local import Call, EnvTimeout, open_here
+from etude.isolation.local import Call, EnvTimeout, open_here
 from etude.utils.errors import RunError, UsageError, describe
 from etude.utils.keys import withheld
 from etude.utils.loading import remember

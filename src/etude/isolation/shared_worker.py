@@ -13,11 +13,13 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from etude.envs.runtime.child import BEGUN
-from etude.envs.runtime.local import Call, EnvTimeout
-from etude.envs.runtime.worker import Worker
+from etude.isolation.child import BEGUN
+from etude.isolation.local import Call, EnvTimeout
+from etude.isolation.worker import Worker
 from etude.utils.errors import RunError, describe
 
+# Episodes of a lost worker that may begin again at once, each in a worker of its own.
+MAX_SUSPECTS_AT_ONCE = 8
 # The child keeps the deadlines. One that is silent for this much longer is frozen.
 FROZEN_SECONDS = 2.0
 

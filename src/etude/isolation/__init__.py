@@ -1,0 +1,1 @@
+"""Calls into users' code on a thread or in a worker process, with a deadline."""
