@@ -241,11 +241,13 @@ def test_no_rank_holds_a_whole_model_or_its_reference_while_it_loads(pair):
     assert [peak / size for peak in (whole, *peaks)] == pytest.approx([2, 1.05, 1.05], abs=0.08)
 
 
-@pytest.mark.parametrize("kind", ["bf16", "misdeclared", "recurrent"])
+@pytest.mark.parametrize("kind", ["bf16", "misdeclared", "recurrent", "hybrid"])
 def test_shards_have_the_numbers_of_the_whole_model_whatever_its_files_hold(pair, kind):
     if kind == "misdeclared":
         config = Path(name := saved_in(torch.float32), "config.json")
         config.write_text(config.read_text().replace("float32", "bfloat16"))
+    elif kind == "hybrid":
+        name = saved_in(torch.bfloat16, "lfm2")
     else:  # Gemma scales its embeddings by a buffer, and the other fails the self-check.
         name = saved_in(torch.bfloat16, "gemma2" if kind == "bf16" else "mamba")
     one, two = (group_of(ranks, "full", name, ROLES[:2], shard=True) for ranks in (Ranks(), pair))

@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from etude.engine.forward.recurrent import continues_from_state
@@ -33,17 +34,22 @@ def attention_windows(model: PreTrainedModel) -> dict[int, int | None]:
 
 
 def scans_from_zero(model: PreTrainedModel) -> bool:
-    """Tried on one module of each recurrent class, which gets random weights if the model has none."""
+    """Tried on one module of each recurrent class, which gets random weights if it has no whole ones."""
     modules = list({type(each): each for each in recurrent_modules(decoder_layers(model))}.values())
     like = model.get_input_embeddings().weight
-    if like.is_meta:
+    sharded = any(isinstance(weight, DTensor) for module in modules for weight in module.parameters())
+    if like.is_meta or sharded:
         modules, like = list(map(_with_random_weights, modules)), torch.empty(like.shape[1])
     with torch.autocast(like.device.type, like.dtype, enabled=like.dtype != torch.float32):
         return not all(continues_from_state(module, like) for module in modules)
 
 
 def _with_random_weights(module: torch.nn.Module) -> torch.nn.Module:
-    module, generator = copy.deepcopy(module).to_empty(device="cpu").float(), torch.Generator().manual_seed(0)
+    blank = {
+        id(each): torch.nn.Parameter(torch.empty(each.shape, device="meta")) for each in module.parameters()
+    }
+    module = copy.deepcopy(module, blank).to_empty(device="cpu").float()
+    generator = torch.Generator().manual_seed(0)
     for weight in (*module.parameters(), *module.buffers()):
         torch.nn.init.normal_(weight, std=0.1, generator=generator)
     return module
