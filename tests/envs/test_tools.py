@@ -166,7 +166,7 @@ def test_a_file_of_tools_trains_from_the_command_and_resumes_from_the_runs_copie
         "find_town",
         "answer",
     ]
-    assert tiny.model() == notes["base_model"]
+    assert notes["base_model"] == Path(tiny.model()).name
 
 
 def test_the_tool_example_is_short_and_needs_both_calls():
