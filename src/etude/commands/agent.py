@@ -29,6 +29,7 @@ from etude.utils.errors import RunError, UsageError
 from etude.utils.loading import split_reference
 
 Question = str | Sequence[Message] | Mapping[str, object] | Task
+_SAMPLING = ("temperature", *Truncation._fields)
 
 
 class Agent:
@@ -67,12 +68,10 @@ class Agent:
 
     def request(self, question: Question, seed: float | None = None, **sampling: float) -> RolloutRequest:
         """:meta private:"""
-        if unknown := sampling.keys() - {"temperature", *Truncation._fields}:
+        if unknown := sampling.keys() - set(_SAMPLING):
             raise UsageError(f"{min(unknown)} is not a setting of sampling.")
         usual = self._recipe.eval
-        settings = type(usual).parse(
-            {key: getattr(usual, key) for key in ("temperature", *Truncation._fields)} | sampling
-        )
+        settings = type(usual).parse({key: getattr(usual, key) for key in _SAMPLING} | sampling)
         seed = secrets.randbits(31) if seed is None else int(seed)
         return RolloutRequest(
             _task_of(question, seed), seed, temperature=settings.temperature, truncation=settings.truncation
@@ -114,7 +113,7 @@ def _recipe_of(place: Path, folder: RunFolder | None, overrides: RawSettings, pr
     else:
         raise UsageError(f"{place} is not a run, a checkpoint or an export.")
     base: RawSettings = {key: dict(stored[key]) for key in ("model", "env", "agent") if key in stored}
-    base["eval"] = {key: raw.get(stored, "eval", key) for key in ("temperature", *Truncation._fields)}
+    base["eval"] = {key: raw.get(stored, "eval", key) for key in _SAMPLING}
     base["hardware"] = {key: raw.get(stored, "hardware", key) for key in ("precision", "path")}
     if base["env"]["name"] == NO_ENV:
         base["env"] = {"name": "tools", "reward": "none"}

@@ -44,12 +44,9 @@ def layer_bytes(model: PreTrainedModel) -> int:
 
 def _layer_widths(model: PreTrainedModel) -> list[int]:
     """Adapters are left out, since they keep no more than their layers' own inputs."""
+    active = active_experts(model)
     return [
-        sum(
-            _width(module, active_experts(model))
-            for name, module in layer.named_modules()
-            if "lora_" not in name
-        )
+        sum(_width(module, active) for name, module in layer.named_modules() if "lora_" not in name)
         for layer in decoder_layers(model)
     ]
 

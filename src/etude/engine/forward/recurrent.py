@@ -49,14 +49,15 @@ class Recurrence:
 
     def __init__(self, spans: Spans, table: StateTable) -> None:
         self._table = table
-        self._batches = _batches(_stretches(spans, table))
+        self._stretches = _stretches(spans, table)
+        self._batches = _batches(self._stretches)
 
     def run(self, module: Module, hidden_states: Tensor, *args: object, **kwargs: object) -> Tensor:
         """In place of the module's `forward`."""
         inputs, after = hidden_states[0], dict[int, State]()
         # One split has one gradient, where a slice for each stretch would have the whole pass's each.
-        ordered = sorted((each for batch in self._batches for each in batch), key=lambda each: each.first)
-        pieces = dict(zip(ordered, inputs.split([each.size for each in ordered]), strict=True))
+        sizes = [each.size for each in self._stretches]
+        pieces = dict(zip(self._stretches, inputs.split(sizes), strict=True))
         outputs: dict[_Stretch, Tensor] = {}
 
         def before(stretch: _Stretch) -> State:
@@ -77,7 +78,7 @@ class Recurrence:
         for slot, states in self._table.kept.items():
             # A recomputed layer comes twice. A view would hold on to its whole batch.
             states.setdefault(module, {key: tensor.clone() for key, tensor in after[slot].items()})
-        return torch.cat([outputs[stretch] for stretch in ordered])[None]
+        return torch.cat([outputs[stretch] for stretch in self._stretches])[None]
 
     def _advance(
         self, module: Module, pieces: Sequence[Tensor], states: Sequence[State]

@@ -46,9 +46,10 @@ def draw(
     points = np.array(uniforms, np.float32 if device.type == "mps" else np.float64)
     greedy = np.array(temperatures) == 0
     found, results = [], []
+    truncates = any(each != WHOLE for each in truncations)
     for chunk, part in chunks(states, allowed, temperatures, wide_rows):
         rows, scores = np.array(chunk.rows), chunk.scores(logits, part)
-        if any(each != WHOLE for each in truncations):
+        if truncates:
             scores = truncated(scores, [truncations[row] for row in chunk.rows])
         picks, logprobs = inverse(scores, to_device(points[rows, None], device))
         if greedy[rows].any():
