@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from etude.commands.api import (
         check,
         collect_episodes,
+        diagnose,
         evaluate,
         evaluate_records,
         export,
@@ -82,6 +83,7 @@ __all__ = [
     "check",
     "collect_episodes",
     "credit",
+    "diagnose",
     "evaluate",
     "evaluate_records",
     "export",

@@ -25,7 +25,8 @@ from etude.report.comparison import run_comparison
 from etude.serve.calls import Call
 from etude.store import live_file
 from etude.store.outputs import EPISODES
-from etude.view.comparing import describe_comparison, plot_comparison
+from etude.view.comparison_plot import plot_comparison
+from etude.view.comparison_table import describe_comparison
 
 
 @pytest.fixture(scope="module")
@@ -55,11 +56,13 @@ def test_a_report_or_a_plot_replaces_only_its_own_kind(run, name):
 
 def test_a_plot_of_several_seeds_has_their_mean_and_range(run, monkeypatch):
     def evaluated(*successes):
-        held_out = [{"step": n, "total_episodes": 10 * n, "success": s} for n, s in enumerate(successes)]
+        held_out = [
+            {"step": n, "total_episodes": 10 * n, "figures": {"success": s}} for n, s in enumerate(successes)
+        ]
         return {"curves": {}, "held_out": held_out}
 
     seeds, bands = iter([evaluated(0, 0.5, 1), evaluated(0.5, 1)]), []
-    monkeypatch.setattr("etude.view.comparing.overview", lambda run: next(seeds))
+    monkeypatch.setattr("etude.view.comparison_plot.overview", lambda run: next(seeds))
     monkeypatch.setattr(Axes, "fill_between", lambda axes, *band, **_: bands.append((axes.lines[-1], band)))
     plot_comparison([replace(row, runs=[run, run]) for row in run_comparison([run])], Path("plot.svg"))
     ((mean, band),) = bands

@@ -27,7 +27,7 @@ from etude.data.episodes.files import write_episodes
 from etude.data.tasks.questions import QUESTION_FIELDS, QuestionFinder
 from etude.data.tasks.sources import for_collecting, load_tasks
 from etude.data.tasks.split_names import split_in
-from etude.report.diagnostics import findings_of
+from etude.report.findings import findings_of
 from etude.report.metrics import outcomes, sampling_metrics
 from etude.report.progress import describe_evaluation
 from etude.report.stats import wilson_interval

@@ -28,6 +28,7 @@ from etude.envs.screens.steps import Label, rule_reward
 from etude.envs.web.miniwob import coarse, percent
 from etude.serve.calls import Refusal, conversation
 from etude.view.library import Library
+from etude.view.sources import RunSource
 from tests.engine.test_runners import outcome
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 12, 20, 3), np.uint8)
@@ -133,7 +134,7 @@ def test_a_file_holds_each_image_once_and_the_viewer_and_an_export_show_them():
     episodes = etude.read_episodes("run", 1)
     assert len({turn.state for e in episodes for turn in e.turns}) == 2
     assert episodes[-1].turns[0].messages[0]["images"] == list(episodes[-1].start.images)
-    (shown, *_) = Library(Path("run")).whole_step("train", 1, 99)[-1]["turns"]
+    (shown, *_) = Library(RunSource(Path("run"), 0)).groups("train", 1, [len(episodes) - 1])[-1]["turns"]
     assert shown["messages"][0]["content"][0]["image_url"]["url"] == episodes[-1].start.images[0]
     merged = etude.export("run", "merged", merge=True)
     assert etude.evaluate(merged, env=Lamp, episodes=4).reward_mean == result.after.reward_mean

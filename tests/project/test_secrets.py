@@ -22,6 +22,7 @@ from etude.utils.errors import MAX_MESSAGE, describe
 from etude.utils.keys import OWN_VARIABLES
 from etude.utils.text import printable
 from etude.view.document import report
+from etude.view.sources import Sources
 
 KEY = "made0up1key2for3tests"
 
@@ -110,7 +111,7 @@ def test_a_commands_key_reaches_no_export_report_tracker_or_episode(monkeypatch)
         file for file in Path().rglob("*") if file.is_file() and argument.encode() in file.read_bytes()
     ]
     assert written == [Path("run/recipe.toml")]
-    assert argument not in repr([errors, opened, report([Path("run")])])
+    assert argument not in repr([errors, opened, report(Sources([Path("run")]), print)])
 
 
 class Spy(Flat):

@@ -1,15 +1,19 @@
 """Comparisons, grids, findings and trackers."""
 
+import csv
 import importlib.machinery
 import json
 import random
 import re
 import sys
 import types
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from bs4 import BeautifulSoup
 from helpers import TOYS, arguments, lines, small_run
+from markdown_it import MarkdownIt
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Flat
 from typer.testing import CliRunner
@@ -17,8 +21,10 @@ from typer.testing import CliRunner
 import etude
 from etude.cli.main import app
 from etude.commands.sweep import combinations
-from etude.report.diagnostics import findings_of
+from etude.report.comparison import run_comparison
+from etude.report.findings import findings_of
 from etude.report.stats import paired_difference
+from etude.view.comparison_table import FORMATS
 from etude.view.overview import overview
 
 
@@ -200,3 +206,70 @@ def test_trackers_get_the_runs_metrics_and_one_that_fails_does_not_stop_it(monke
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(etude.UsageError, match=r"'\.\[wandb\]'"):
         etude.train(model="/no/such/model", sinks="wandb")
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    settings = small_run(tmp_path_factory.mktemp("runs") / "grid", steps=1, sinks="tensorboard")
+    settings |= {"env.isolate": False, "eval.episodes": 16, "eval.samples": 2}
+    return etude.sweep({"method": ["grpo", "gigpo"], "seed": [0, 1]}, **settings)
+
+
+@pytest.mark.parametrize(
+    ("metric", "figure"),
+    [
+        ("reward", lambda after: after.reward_mean),
+        ("pass@2", lambda after: after.pass_at_k["2"]),
+        ("pass^2", lambda after: after.pass_all_k["2"]),
+        ("tool_calls", lambda after: after.stats["tool_calls"]),
+        ("reward_parts.pay", lambda after: after.reward_parts["pay"]),
+    ],
+)
+def test_any_held_out_metric_is_compared_with_its_deviation_over_seeds(grid, metric, figure):
+    first, second = run_comparison([grid[0].folder.parent], metric)
+    assert first.values + second.values == [figure(result.after) for result in grid]
+    assert second.deviation == pytest.approx(abs(second.values[0] - second.values[1]) / 2**0.5)
+    low, high = second.difference_interval
+    assert low < second.difference == pytest.approx(second.mean - first.mean) and second.difference < high
+
+
+def test_a_steps_metric_is_compared_untested_and_an_unknown_one_lists_the_others(grid):
+    home = grid[0].folder.parent
+    _, second = run_comparison([home], "tokens_computed")
+    assert second.values == [result.tokens_computed for result in grid[2:]] and second.verdict == "not tested"
+    assert "pass@2, " in cli("compare", home, "--metric", "f1").stderr
+    assert cli("compare", home, "--metric", "entropy", "--plot", "a.svg").exit_code == 0
+
+
+def test_a_grid_keeps_its_baseline_unless_another_is_named(grid):
+    home = grid[0].folder.parent
+    assert [row.label for row in run_comparison([home])] == ["grpo", "gigpo"]
+    for named in ("gigpo", str(grid[3].folder)):
+        rows = run_comparison([home], baseline=named)
+        assert (rows[0].label, rows[0].verdict) == ("gigpo", "baseline")
+    assert "The rows are: grpo; gigpo" in cli("compare", home, "--baseline", "ppo").stderr
+
+
+def test_a_label_stays_text_in_markdown_latex_and_csv(grid):
+    label = '=1+1|<b>*a*</b> [x](y) `z` \\input{a_b} 5% & "$\n#'
+    rows = [replace(row, label=label) for row in run_comparison([grid[0].folder.parent])]
+    page = BeautifulSoup(MarkdownIt().enable("table").render(FORMATS["markdown"](rows)), "html.parser")
+    assert [len(line.select("td")) for line in page.select("tbody tr")] == [8, 8]
+    assert page.td.text == label.replace("\n", " ") and not page.td.find_all()
+    latex = FORMATS["latex"](rows).splitlines()[4]
+    assert r"\textbackslash{}input\{a\_b\} 5\% \& " in latex and len(re.findall(r"(?<!\\)&", latex)) == 7
+    _, second = csv.DictReader(FORMATS["csv"](rows).splitlines())
+    assert second["run"].startswith("'=1+1") and float(second["deviation"]) == rows[1].deviation
+    assert cli("compare", grid[0].folder, "--format", "latex").stdout.startswith(r"\begin{tabular}")
+
+
+def test_every_held_out_figure_reaches_a_tracker(grid):
+    after, board = grid[0].after, EventAccumulator(str(grid[0].folder / "tensorboard")).Reload()
+    wanted = {
+        "pass_at_k/2": after.pass_at_k["2"],
+        "pass_all_k/2": after.pass_all_k["2"],
+        "stats/tool_calls": after.stats["tool_calls"],
+        "success_interval/low": after.success_interval[0],
+        "random_success": grid[0].random_success,
+    }
+    assert {key: board.Scalars(f"held_out/{key}")[-1].value for key in wanted} == pytest.approx(wanted)

@@ -2,12 +2,18 @@
 
 import os
 import shutil
+import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 from selenium import webdriver
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from etude.envs.web.browser import FLAGS
+from etude.view.server import Viewer
+from etude.view.sources import Sources
+
+MARKUP = "</script><img src=x onerror='document.title=1'><b id=bold>\x1b[2J[red]"
 
 
 class Page:
@@ -52,6 +58,10 @@ class Page:
         features = [{"name": "prefers-color-scheme", "value": name}]
         self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
 
+    def size(self, width, height):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+
     def errors(self):
         return [entry["message"] for entry in self.driver.get_log("browser") if entry["level"] == "SEVERE"]
 
@@ -66,3 +76,14 @@ def browsing(size="1360,900"):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
         yield Page(driver)
+
+
+@contextmanager
+def viewing(*paths):
+    with Viewer(Sources(list(map(Path, paths))), 0) as viewer:
+        (thread := threading.Thread(target=viewer.serve_forever, daemon=True)).start()
+        try:
+            yield viewer.url
+        finally:
+            viewer.shutdown()
+            thread.join()

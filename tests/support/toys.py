@@ -126,3 +126,26 @@ class Hint(etude.Env):
         seen = etude.Observation(f"{self.secret}\n\n" * asked + "?", list("wxz"), state="?")
         reward, done = self.sign * (self.right[-1] - 0.3 * asked), len(self.right) == 2
         return etude.Step(seen, reward, done, self.right == [True, True], stats={"asked": asked})
+
+
+class Rooms(etude.Env):
+    """Going in wins a task of the kind `open`. A `locked` one is never won, and a `maze` goes in circles."""
+
+    def reset(self, task):
+        self.kind, self.name, self.turn = task.data["kind"], task.data.get("name", "A room"), 0
+        return etude.Observation(self.name, choices=["knock", "ring"])
+
+    def step(self, action):
+        self.turn += 1
+        if self.kind == "maze":
+            return etude.Step(etude.Observation("A wall", choices=[("west", "east")[self.turn % 2]]))
+        if self.turn < 3:
+            choices = ["wait"] if self.turn == 1 else ["go in", "leave"]
+            return etude.Step(etude.Observation(f"Turn {self.turn}", choices=choices))
+        won = self.kind == "open" and action == "go in"
+        return etude.Step(etude.Observation("."), won, done=True, success=won)
+
+    def expert(self):
+        if self.kind == "maze" and self.turn:
+            return ("west", "east")[self.turn % 2]
+        return ("knock", "wait", "go in")[self.turn]

@@ -3,15 +3,13 @@
 import json
 import math
 import shutil
-import threading
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from chromium import browsing
-from helpers import command, lines, require_programs, small_run
+from chromium import MARKUP, viewing
+from helpers import command, lines, small_run
 from serving import etude_server, post
 from toys import Cue, Dice
 
@@ -19,9 +17,9 @@ import etude
 from etude.data.episodes.files import write_episodes
 from etude.view import library
 from etude.view.library import Library, Query
-from etude.view.server import Viewer
+from etude.view.sources import RunSource
+from etude.view.text_search import TextIndex, rows_with
 
-MARKUP = "</script><img src=x onerror='document.title=1'><b id=bold>\x1b[2J[red]"
 DOT = "data:image/gif;base64,R0lGODlhAQABAIAAAP///wAAACH5BAEAAAAALAAAAAABAAEAAAICRAEAOw=="
 
 
@@ -52,29 +50,6 @@ def runs(tmp_path_factory):
     )
     etude.train(**small_run(home / "plain", steps=4, **groups, **{"env.name": Cue}))
     return home / "critic", home / "plain"
-
-
-@contextmanager
-def viewing(*runs):
-    with Viewer(runs, 0) as viewer:
-        (thread := threading.Thread(target=viewer.serve_forever, daemon=True)).start()
-        yield viewer.url
-        viewer.shutdown()
-        thread.join()
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    require_programs("chromium", "chromedriver")
-    with browsing() as page:
-        yield page
-
-
-@pytest.fixture
-def page(chromium):
-    yield chromium
-    assert chromium.driver.title == "Etude" and not chromium.texts("#bold, img[src=x]")
-    assert [error for error in chromium.errors() if "ERR_CONNECTION_REFUSED" not in error] == []
 
 
 def test_curves_of_several_runs_show_in_light_and_dark(runs, page):
@@ -125,7 +100,7 @@ def test_episodes_are_found_and_shown_as_text_as_a_tree_and_side_by_side(runs, p
         page.enter("text", f"[RED] {wanted.task.seed}")
         page.wait(".entry", lambda found: len(found) == len(group))
         page.click(".entry")
-        page.wait(".episode h2", lambda found: found == [f"{wanted.task.id} · step 2"])
+        page.wait(".episode h2", lambda found: found == [f"critic · {wanted.task.id} · step 2"])
         assert page.texts(".message .text")[0] == f"{MARKUP} {wanted.task.seed}"
         assert page.texts(".reply .text") == [
             t.reply.text + "<|end|>" * (t.reply.text == "1") for t in wanted.turns
@@ -144,7 +119,9 @@ def test_episodes_are_found_and_shown_as_text_as_a_tree_and_side_by_side(runs, p
         page.enter("split", "test")
         page.click(".entry", "test-3")
         page.click(".tabs button", "Before and after")
-        page.wait(".sides h2", lambda found: found == ["test-3 · step 0", "test-3 · step 3"])
+        page.wait(
+            ".sides h2", lambda found: found == ["critic · test-3 · step 0", "critic · test-3 · step 3"]
+        )
         fetched = page.driver.execute_script(
             "return performance.getEntriesByType('resource').map((e) => e.name)"
         )
@@ -168,11 +145,22 @@ def test_a_search_goes_on_where_it_stopped(runs, monkeypatch):
     monkeypatch.setattr(library, "PAGE", 7)
     found, more = [], {}
     while more is not None:
-        answer = Library(runs[1]).search(Query(outcome="failure", text="?", **more))
+        answer = Library(RunSource(runs[1], 0)).search(Query(outcome="failure", text="?", **more))
         found, more = [*found, *((e["step"], e["row"]) for e in answer["episodes"])], answer["more"]
     steps = [(step, etude.read_episodes(runs[1], step)) for step in (4, 3, 2, 1)]
     assert found == [(step, row) for step, own in steps for row, e in enumerate(own) if not e.success]
-    assert Library(runs[1]).search(Query(text="nowhere"))["episodes"] == []
+    assert Library(RunSource(runs[1], 0)).search(Query(text="nowhere"))["episodes"] == []
+
+
+def test_the_index_of_texts_agrees_with_the_search_of_each_row(runs):
+    file, index = Path(shutil.copy(runs[0] / "episodes/step-000001.parquet", ".")), TextIndex()
+    found = {}
+    for text in ("[RED]", "roll", "go back", "ValueError", '"', "role", "content", "user", "nowhere"):
+        found[text] = index.may_hold(text, file)
+        assert found[text] == bool(rows_with(text, file)), text
+    assert [text for text in found if found[text]] == ["[RED]", "roll", "go back", "ValueError"]
+    shutil.copy(runs[1] / "episodes/step-000001.parquet", file)
+    assert not index.may_hold("go back", file)
 
 
 def test_no_route_reads_outside_the_run_and_none_runs_its_code(runs):
@@ -185,21 +173,25 @@ def test_no_route_reads_outside_the_run_and_none_runs_its_code(runs):
     with etude_server("view", "run") as url:
         url, _, token = url.partition("?token=")
         assert url.startswith("http://127.0.0.1:") and len(token) >= 32
-        assert post(f"{url}api/runs", None, token)[1][0]["env"] == "trap.py:Cue"
-        for route in ("", "api/runs", "api/stamps", "api/group?run=0&split=train&step=1&row=0"):
+        (shown,) = post(f"{url}api/runs", None, token)[1]
+        assert shown["env"] == "trap.py:Cue"
+        group = f"api/group?run={shown['id']}&split=train"
+        assert post(f"{url}{group}&step=1&row=0", None, token)[0] == 200
+        for route in ("", "api/runs", "api/stamps", f"{group}&step=1&row=0"):
             assert [post(url + route, None, key)[0] for key in ("", token[:-1], "é")] == [401] * 3
         for route in (
             "../secret.txt",
             "%2e%2e/secret.txt",
             "recipe.toml",
             "api/episodes?run=..",
-            "api/episodes?run=0&split=..",
-            "api/group?run=0&split=train&step=../../secret&row=0",
-            "api/group?run=0&split=train&step=1&row=-1",
+            f"api/episodes?run={shown['id']}&split=..",
+            f"api/diagnosis?run={shown['id']}&step=0&against=..",
+            f"{group}&step=9&row=0",
+            f"{group}&step=../../secret&row=0",
+            f"{group}&step=1&row=-1",
         ):
             status, answer = post(url + route, None, token)
             assert status == 404 and "SECRET" not in json.dumps(answer)
-        assert "leads out" in post(f"{url}api/group?run=0&split=train&step=9&row=0", None, token)[1]["error"]
         assert post(f"{url}api/runs", None, token, Host="rebound.example")[0] == 403
     assert not Path("ran").exists()
 

@@ -1,5 +1,6 @@
 """The `etude` command. Imports stay inside the commands, so that help and mistakes answer at once."""
 
+import shlex
 import signal
 import sys
 from dataclasses import asdict
@@ -52,13 +53,16 @@ def evaluate(
 
     For example: etude eval runs/my-run episodes=500 samples=5
 
+    It says why episodes failed, and keeps them in out=FILE, or else in the run's folder.
+
     With data=FILE it gives the loss and the preference accuracy on those records.
     """
     with working(traceback):
         from etude.commands.evaluate import run_evaluation
         from etude.commands.evaluate_records import run_record_evaluation
         from etude.config.raw import from_arguments
-        from etude.report.progress import describe_evaluation, describe_groups, describe_records
+        from etude.report.diagnosis.summary import describe_diagnosis
+        from etude.report.progress import describe_evaluation, describe_records
         from etude.utils.text import printable
 
         if "=" in target and not Path(target).exists():
@@ -70,12 +74,11 @@ def evaluate(
                 [f"{scores.records} records: {describe_records(scores.loss, scores.accuracy)}"],
             )
         else:
-            result = run_evaluation(target, checkpoint, overrides)
-            value, lines = (
-                asdict(result),
-                [f"Held-out success: {describe_evaluation(result)}", *describe_groups(result)],
-            )
-            lines += [f"The first fault: {printable(result.error or '')}"] if result.failed else []
+            result, diagnosis = run_evaluation(target, checkpoint, overrides)
+            value = asdict(result)
+            lines = [f"Held-out success: {describe_evaluation(result)}", *describe_diagnosis(diagnosis)]
+            if result.file:
+                lines.append(f"Read the episodes with: etude view {printable(shlex.quote(result.file))}")
     show(value, "\n".join(lines), as_json)
 
 

@@ -76,6 +76,6 @@ def _train_grid(
     with working(traceback):
         finished, failures = run_grid(recipe, grid, cell)
     if finished:
-        runs.compare([result.folder for result in finished], None, as_json, traceback)
+        runs.compare([result.folder for result in finished], as_json=as_json, traceback=traceback)
     with working(traceback=False):
         require_no_failure(failures, len(finished) + len(failures))

@@ -9,6 +9,7 @@ from typing import Any
 from etude.commands.agent import Agent, load_agent
 from etude.commands.check import Report, run_check
 from etude.commands.collect import Collection, run_collection
+from etude.commands.diagnose import run_diagnosis
 from etude.commands.evaluate import run_evaluation
 from etude.commands.evaluate_records import run_record_evaluation
 from etude.commands.export.main import ExportSettings, run_export
@@ -20,6 +21,7 @@ from etude.core.policy import ACTOR
 from etude.core.update import Role
 from etude.data.episodes.files import read_episode_file
 from etude.methods.own_loop import OWN_LOOP, OwnLoop
+from etude.report.diagnosis.summary import Diagnosis
 from etude.report.evaluation import Evaluation
 from etude.report.progress import Progress, describe_result
 from etude.report.record_scores import RecordScores
@@ -87,9 +89,20 @@ def _train(
 
 
 def evaluate(run_or_model: Place, *, checkpoint: str | int | None = None, **settings: Any) -> Evaluation:
-    """Play held-out tasks with a run's checkpoint (`latest`, `best` or a step) or with any model."""
+    """Play held-out tasks with a run's checkpoint (`latest`, `best` or a step) or with any model.
+
+    The episodes are kept in the result's `file`, which `out` may name.
+    """
     target = run_or_model if isinstance(run_or_model, str) else Path(run_or_model)
-    return run_evaluation(target, checkpoint, from_call(settings))
+    return run_evaluation(target, checkpoint, from_call(settings))[0]
+
+
+def diagnose(source: Place, *, by: str | None = None, against: Place | None = None) -> Diagnosis:
+    """Which tasks fail and why, in a run's last evaluation, a checkpoint's, or a file of episodes.
+
+    `by` names a field of the tasks, and `against` another such source.
+    """
+    return run_diagnosis(Path(source), by, None if against is None else Path(against))
 
 
 def evaluate_records(

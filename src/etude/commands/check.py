@@ -20,7 +20,7 @@ from etude.data.tasks.split_names import TRAIN
 from etude.envs.rewards.text import words
 from etude.envs.tasks.fields import answers_of
 from etude.envs.tasks.multiple_choice import choices_in
-from etude.report.diagnostics import SOLVED
+from etude.report.findings import SOLVED
 from etude.report.metrics import outcomes
 from etude.report.progress import Progress
 from etude.setup.agent_defaults import with_agent_defaults
@@ -175,6 +175,9 @@ class _Checker:
     def _variance(self, played: list[Episode]) -> tuple[Finding, list[Episode]]:
         """The model is loaded only if chance is not enough. Also returns all that has been played."""
         who, episodes = "a random policy", self._judge(played)
+        if not _untied(episodes) and self._recipe.all_stages[0].method.imitates:
+            detail = "every group of a random policy tied, so imitation must bring the first successes"
+            return Finding("reward variance", "warn", detail), played
         if not _untied(episodes):
             with sampler_of(self._recipe.model, self._recipe.hardware, self._progress) as sampler:
                 who, episodes = self._recipe.model.name, self._judge(self._play(sampler))

@@ -13,12 +13,13 @@ from etude.config.raw import RawSettings
 from etude.config.recipe import Recipe
 from etude.config.resolve import resolve
 from etude.core.episode import Episode
-from etude.data.episodes.files import append_episode, write_episodes
+from etude.data.episodes.files import append_episode
 from etude.data.tasks.sources import Tasks, for_collecting
 from etude.report.metrics import outcomes
 from etude.report.progress import Progress
 from etude.setup.agent_defaults import with_agent_defaults
 from etude.setup.startup import sampler_of, started
+from etude.store.kept_episodes import check_episode_file, write_episode_file
 from etude.store.run_folder import starting_settings
 from etude.training.oom import explaining_memory
 from etude.utils import files
@@ -114,20 +115,18 @@ class _Output:
     """
 
     def __init__(self, file: Path) -> None:
-        if file.suffix.lower() not in (".parquet", ".jsonl"):
-            raise UsageError(f"out is {file}, but must name a .parquet or .jsonl file.")
         self.file, self.episodes = file, list[Episode]()
         self._lines = file if file.suffix.lower() == ".jsonl" else file.with_suffix(".unfinished.jsonl")
         self._failure: EtudeError | OSError | None = None
         for each in (file, self._lines):
-            files.check_new_file(each)
+            check_episode_file(each)
 
     def add(self, batch: Sequence[Episode]) -> None:
         with finishing_first():
             first = not self.episodes
             self.episodes += batch
             try:
-                _write(self._lines, batch) if first else self._append(batch)
+                write_episode_file(self._lines, batch) if first else self._append(batch)
             except (EtudeError, OSError) as error:
                 self._failure = error
                 raise
@@ -136,7 +135,7 @@ class _Output:
         with finishing_first():
             if self.episodes and not self._failure and self._lines != self.file:
                 try:
-                    _write(self.file, self.episodes)
+                    write_episode_file(self.file, self.episodes)
                 except (EtudeError, OSError) as error:
                     raise RunError(f"{error} The episodes are in {self._lines} instead.") from error
                 self._lines.unlink()
@@ -158,12 +157,7 @@ class _Output:
         """They may have been paid for, so they go to a private temporary folder."""
         try:
             spare = Path(tempfile.mkdtemp(prefix="etude-"), self.file.name)
-            _write(spare, self.episodes)
+            write_episode_file(spare, self.episodes)
         except (EtudeError, OSError):
             raise error from None
         raise RunError(f"{error} The {len(self.episodes)} episodes are in {spare} instead.") from error
-
-
-def _write(file: Path, episodes: Sequence[Episode]) -> None:
-    with files.atomically(file, new=True) as unfinished:
-        write_episodes(unfinished, episodes, step=0)

@@ -14,18 +14,26 @@ from etude.config.resolve import resolve
 from etude.config.sections import parse_method
 from etude.core.policy import Sampler
 from etude.data.tasks.sources import Tasks, for_testing
+from etude.report.diagnosis.summary import Diagnosis, diagnose
 from etude.report.evaluation import Evaluation, evaluate_policy, tasks_to_play
 from etude.report.progress import Progress
 from etude.setup.agent_defaults import with_agent_defaults
 from etude.setup.startup import from_checkpoint, is_local, sampler_of, started
+from etude.store.kept_episodes import check_episode_file, kept_file, write_episode_file
 from etude.store.run_folder import RunFolder, run_at, starting_settings, step_of
 from etude.training.oom import explaining_memory
-from etude.utils.errors import UsageError
+from etude.utils.errors import EtudeError, UsageError, describe
 
 
 @explaining_memory()
-def run_evaluation(target: str | Path, checkpoint: str | int | None, overrides: RawSettings) -> Evaluation:
-    overrides = raw.for_playing(overrides)
+def run_evaluation(
+    target: str | Path, checkpoint: str | int | None, overrides: RawSettings
+) -> tuple[Evaluation, Diagnosis]:
+    overrides = raw.for_playing(overrides, also=("out",))
+    named = overrides.pop("out", None)
+    out = Path(str(named)).expanduser() if named else None
+    if out:
+        check_episode_file(out)
     with Progress() as progress, ExitStack() as stack:
         saved = None
         if folder := run_at(target, checkpoint):
@@ -62,9 +70,16 @@ def run_evaluation(target: str | Path, checkpoint: str | int | None, overrides: 
             opened = sampler_of(recipe.model, recipe.hardware, progress, recipe.agent_roles())
             sampler, engine = stack.enter_context(opened), None
         progress.activity("held-out tasks")
-        result, _ = evaluate_policy(recipe, tasks, runner, sampler, step, progress.episodes, engine)
-    result.require_scored()
-    return replace(result, overlap=overlap)
+        result, episodes = evaluate_policy(recipe, tasks, runner, sampler, step, progress.episodes, engine)
+        result.require_scored()
+        settings = repr([result.setup, result.episodes, recipe.eval.samples])
+        file = out or kept_file(folder.path if folder else None, result.split, step, settings)
+        try:
+            write_episode_file(file, episodes, step or 0, new=bool(out))
+            result = replace(result, file=str(file))
+        except (EtudeError, OSError) as error:
+            progress.warn(f"The episodes were not kept. Name another place with out=FILE. {describe(error)}")
+    return replace(result, overlap=overlap), diagnose(episodes, recipe.eval.by)
 
 
 def _recorded_methods(folder: RunFolder, settings: RawSettings) -> RawSettings:

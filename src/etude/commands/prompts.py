@@ -1,6 +1,8 @@
 """A prompt of each stage as the chat template renders it, with the trained tokens marked."""
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etude.collect.preflight import Preflight
@@ -8,12 +10,15 @@ from etude.config.recipe import Recipe
 from etude.core.episode import Turn
 from etude.core.token_ids import TokenIds
 from etude.setup.stage_data import StageData
+from etude.store.run_folder import PROMPTS
+from etude.utils import files
 from etude.utils.sequences import common_prefix
 
 if TYPE_CHECKING:
     from etude.engine.text.chat import Chat
 
 OPEN, CLOSE = "⟦", "⟧"
+NOTED_RECORDS, NOTED_CHARACTERS = 3, 50_000
 _REPLIES = {
     "required": "a call",
     "auto": "words, or a call",
@@ -37,6 +42,17 @@ def prompts_of(
             text = _to_be_played(preflight.first_turns[0], chat)
             found.append({"method": method.name, "source": f"a task of {recipe.env.name}", "text": text})
     return found
+
+
+def note_prompts(folder: Path, recipe: Recipe, stage_data: StageData, chat: "Chat") -> None:
+    """For the viewer, since a step on records leaves no episodes."""
+    found = []
+    for stage, records in zip(recipe.all_stages, stage_data.by_stage, strict=True):
+        for record in records[:NOTED_RECORDS]:
+            text, source = _recorded(record.episode.turns, chat), Path(record.place).name
+            found.append({"method": stage.method.label, "source": source, "text": text[-NOTED_CHARACTERS:]})
+    if found:
+        files.write_text(folder / PROMPTS, json.dumps({"prompts": found}, indent=2))
 
 
 def _recorded(turns: Sequence[Turn], chat: "Chat") -> str:

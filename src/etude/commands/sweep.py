@@ -101,6 +101,7 @@ def run_grid(
         progress.say(f"Run {number + 1} of {len(planned)}: {name}", "bold")
         try:
             finished.append(run_training(recipe_name, None, {**overrides, "out": str(home / name)}))
+            RunFolder(home / name).note(cell=number)
         except EtudeError as error:
             failures.append(f"{name}: {describe(error)}")
             progress.warn(failures[-1])

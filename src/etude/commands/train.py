@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etude.backends.ray import connected
+from etude.commands.prompts import note_prompts
 from etude.config.raw import RawSettings
 from etude.distributed.launch import launched, spawned, under_launcher
 from etude.distributed.ray_train import train_on_ray
@@ -83,4 +84,5 @@ def _train(
         report_fallback(trainer.engine, progress)
         folder = plan.open_folder(stack)
         remember_replies(recipe, runner, helpers, folder.path / "replies.jsonl")
+        note_prompts(folder.path, recipe, plan.stage_data, trainer.engine.chat)
         return Session(recipe, plan.tasks, runner, trainer, folder, progress).run(loop)

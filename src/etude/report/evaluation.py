@@ -36,7 +36,7 @@ class Evaluation:
     were played, from the set named `split`. `overlap` counts those that the run was trained on, and `by` has
     the metrics for each value of `eval.by`. `error` is the first fault, and `setup` says what was run.
     Over k samples of a task, `pass_at_k` is the chance that any succeeds and `pass_all_k` that all do, each
-    at its first try.
+    at its first try. `file` is where `etude eval` kept the episodes.
     """
 
     step: int | None
@@ -59,6 +59,7 @@ class Evaluation:
     split: str = VALIDATION
     by: dict[str, dict[str, Any]] = field(default_factory=dict)
     setup: dict[str, Any]
+    file: str | None = None
 
     @classmethod
     def stored(cls, record: Mapping[str, Any]) -> Self:
@@ -69,6 +70,17 @@ class Evaluation:
         listed = None if record["setup"]["tasks"] == SeededTasks.fingerprint else count
         interval = wilson_interval(success * count, count)
         return cls(**{**record, "success": success, "success_interval": interval, "tasks_listed": listed})
+
+    def figures(self) -> dict[str, float]:
+        """Each mean by a name of its own, such as `success`, `pass@4` or `stats.f1`."""
+        return {
+            "success": self.success,
+            **({} if self.reward_mean is None else {"reward": self.reward_mean}),
+            **{f"pass@{k}": value for k, value in self.pass_at_k.items()},
+            **{f"pass^{k}": value for k, value in self.pass_all_k.items()},
+            **{f"reward_parts.{name}": value for name, value in self.reward_parts.items()},
+            **{f"stats.{name}": value for name, value in self.stats.items()},
+        }
 
     def require_scored(self) -> None:
         if not self.scored:

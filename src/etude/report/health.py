@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from etude.config.recipe import Recipe
-from etude.report.diagnostics import Diagnostics
+from etude.report.findings import Findings
 from etude.utils.errors import RunError
 
 REPEAT_AFTER_STEPS = 10
@@ -14,12 +14,12 @@ class Health:
     def __init__(self, recipe: Recipe, pack_tokens: int) -> None:
         self._recipe = recipe
         self._warned_at: dict[str, int] = {}
-        self._failed_steps, self._diagnostics = 0, Diagnostics(recipe.to_raw())
+        self._failed_steps, self._findings = 0, Findings(recipe.to_raw())
         self._pack_tokens = pack_tokens
 
     def warnings(self, metrics: dict[str, Any]) -> list[str]:
         fresh = []
-        for kind, message in (*self._diagnostics.after(metrics), *self._of_settings(metrics)):
+        for kind, message in (*self._findings.after(metrics), *self._of_settings(metrics)):
             if metrics["step"] - self._warned_at.get(kind, -REPEAT_AFTER_STEPS) >= REPEAT_AFTER_STEPS:
                 self._warned_at[kind] = metrics["step"]
                 fresh.append(message)

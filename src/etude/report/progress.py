@@ -55,16 +55,6 @@ def describe_evaluation(result: Evaluation) -> str:
     return text
 
 
-def describe_groups(result: Evaluation) -> list[str]:
-    """A line for each value of `eval.by`."""
-    names = [" ".join(printable(name).split()) or "(none)" for name in result.by]
-    width = max(map(len, names), default=0)
-    return [
-        f"  {name:<{width}}  {group['success']:>6.1%} of {group['tasks']} tasks"
-        for name, group in zip(names, result.by.values(), strict=True)
-    ]
-
-
 def describe_records(loss: float | None, accuracy: float | None) -> str:
     return f"loss {_number(loss, '.3f')}" + (
         "" if accuracy is None else f", preference accuracy {accuracy:.1%}"
@@ -98,6 +88,8 @@ def describe_result(result: TrainResult) -> str:
     held_out = {"before": result.before, "after": result.after}
     lines.append("Held-out success")
     lines += [f"  {when:<8}{describe_evaluation(found)}" for when, found in held_out.items() if found]
+    if result.after.failed:
+        lines.append(f"  the first fault after training: {printable(result.after.error or '')}")
     for stage in result.stages if len(result.stages) > 1 else ():
         start, end = stage.before.success, stage.after.success
         lines.append(
@@ -215,6 +207,8 @@ class Progress:
 
     def evaluation(self, result: Evaluation) -> None:
         self.say(f"held-out at step {result.step}: {describe_evaluation(result)}", "cyan")
+        if result.failed:
+            self.warn(f"The first held-out fault: {result.error}")
 
     def stopped(self, folder: RunFolder, step: int) -> None:
         self.say(

@@ -1,6 +1,6 @@
 """Copies of a run's metrics for TensorBoard and for Weights & Biases."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -90,5 +90,7 @@ def _numbers(record: Mapping[str, object], prefix: str) -> Iterator[tuple[str, f
     for key, value in record.items():
         if isinstance(value, Mapping):
             yield from _numbers(value, f"{prefix}/{key}")
+        elif key.endswith("_interval") and isinstance(value, Sequence):
+            yield from _numbers(dict(zip(("low", "high"), value, strict=True)), f"{prefix}/{key}")
         elif isinstance(value, int | float):
             yield f"{prefix}/{key}", value

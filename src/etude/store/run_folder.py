@@ -4,7 +4,7 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from importlib.metadata import version
 from itertools import count
@@ -33,6 +33,10 @@ from etude.utils.errors import RunError, UsageError
 FORMAT_VERSION = 3
 _WITHOUT_CHECKSUMS = 1
 RUNS = Path("runs")
+PROMPTS = "prompts.json"
+_LOCK = ".lock"
+# A viewer holds the lock for a moment, to see whether anyone else does.
+_LOCK_SECONDS = 0.5
 _LIBRARIES = ("etude", "torch", "transformers", "peft", "gymnasium", "minigrid", "numpy")
 
 
@@ -98,11 +102,21 @@ def starting_settings(recipe: str | Path | None, overrides: RawSettings) -> RawS
 
 def run_folders(paths: Sequence[Path]) -> list["RunFolder"]:
     """A folder of runs stands for them all. Each run comes once."""
-    inside = ([] if (path / "run.json").exists() else sorted(path.glob("[!.]*/run.json")) for path in paths)
-    found = [
-        run for path, own in zip(paths, inside, strict=True) for run in [f.parent for f in own] or [path]
-    ]
+    found = [run for path in paths for run in runs_in(path) or [path]]
     return [RunFolder(run) for run in {run.resolve(): run for run in found}.values()]
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """Those of a grid in its order, and others by name. A run has none inside it."""
+
+    def cell(run: Path) -> int:
+        with suppress(RunError):
+            return files.read_json(run / "run.json").get("cell", 0)
+        return 0
+
+    if (folder / "run.json").exists():
+        return []
+    return sorted(sorted(file.parent for file in folder.glob("[!.]*/run.json")), key=cell)
 
 
 def _write_recipe(folder: Path, settings: RawSettings) -> None:
@@ -165,7 +179,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        lock = filelock.FileLock(self.path / _LOCK, timeout=_LOCK_SECONDS)
         try:
             with files.writing(self.path):
                 lock.acquire()
@@ -177,6 +191,22 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def state(self) -> str | None:
+        """As it was noted, but `stopped` where the trainer died without a word."""
+        if self.info.get("state") != "running":
+            return self.info.get("state")
+        lock = self.path / _LOCK
+        try:
+            with (
+                filelock.FileLock(lock, blocking=False)
+                if lock.exists() and not lock.is_symlink()
+                else nullcontext()
+            ):
+                noted = files.read_json(self.path / "run.json").get("state")
+        except OSError:  # The lock is held, or this reader may not take it.
+            return "running"
+        return "stopped" if noted == "running" else noted
 
     def recipe(self) -> RawSettings:
         """As it is written, with paths that start from the folder."""

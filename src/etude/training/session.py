@@ -182,7 +182,7 @@ class Session:
             if all(turn.choices for episode in episodes for turn in episode.turns):
                 self._folder.note(random_success=self._random_policy().success_of_all)
         self._folder.record_evaluation(asdict(result), Annotations().noted(episodes, engine.chat.piece))
-        self._sinks.evaluation(asdict(result))
+        self._sinks.evaluation(asdict(result) | {"random_success": self._folder.info.get("random_success")})
         self._prune()
         self._progress.evaluation(result)
 

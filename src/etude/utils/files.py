@@ -7,7 +7,8 @@ import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -141,6 +142,16 @@ def delete(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def distinct_names(paths: Sequence[Path]) -> dict[Path, str]:
+    """For each path, as few of its last parts as tell it from the others."""
+    parts = {path: Path(os.path.abspath(path)).parts for path in paths}
+    endings = Counter(own[-n:] for own in set(parts.values()) for n in range(1, len(own) + 1))
+    return {
+        path: "/".join(next((own[-n:] for n in range(1, len(own)) if endings[own[-n:]] == 1), own))
+        for path, own in parts.items()
+    }
 
 
 def cache_folder() -> Path:

@@ -38,6 +38,12 @@ def printable_lines(text: str) -> str:
     return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def one_line(text: str, most: int | None = None) -> str:
+    """For a table's cell: printable, with single spaces, and of at most `most` characters."""
+    line = " ".join(printable_lines(text).split())
+    return line if most is None or len(line) <= most else f"{line[: most - 1]}…"
+
+
 def any_of(texts: Iterable[str]) -> str:
     """A regular expression. llguidance refuses some of what `re.escape` writes."""
     return "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", text) for text in texts)

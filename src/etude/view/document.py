@@ -3,19 +3,23 @@
 import base64
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from etude.core.task import Split
 from etude.store.outputs import Output
 from etude.utils.credentials import masked
-from etude.view.library import Library, Split
-from etude.view.overview import overview
+from etude.utils.errors import RunError
+from etude.view.library import Library, spread
+from etude.view.sources import Sources
 
 _PAGE = Path(__file__).with_name("page")
-_SCRIPTS = ("dom", "source", "charts", "curves", "episode", "tree", "episodes", "app")
+_SCRIPTS = ("dom", "address", "source", "charts", "curves", "episode", "tree", "episodes", "diagnosis", "app")
 _OPENING = '<!doctype html><html lang="en"><head><meta charset="utf-8"><title>Etude</title>'
-REPORT_STEPS, REPORT_EPISODES = 5, 64
+REPORT_STEPS, REPORT_EPISODES, REPORT_DIFFERENCES = 5, 64, 16
 REPORTS = Output("a report of Etude's", lambda content: content[: len(_OPENING)] == _OPENING.encode())
 
 
@@ -37,9 +41,14 @@ def document(data: object = None) -> str:
     )
 
 
-def report(runs: Sequence[Path]) -> str:
-    """With the first episodes of the first and last evaluations, and of a few steps spread over the run."""
-    data = [{"overview": overview(run), "episodes": _sample(Library(run))} for run in runs]
+def report(sources: Sources, warn: Callable[[str], None]) -> str:
+    """With the first episodes of a few steps, and the last evaluation's diagnosis against the first."""
+    data, present = [], sources.present()
+    for overview in sources.overviews():
+        own: dict[str, Any] = {"overview": overview, "episodes": [], "diagnosis": None}
+        if overview.get("state") != "unreadable" and overview["id"] in present:
+            own |= _sample(Library(present[overview["id"]]), warn)
+        data.append(own)
     return document(_without_credentials(data))
 
 
@@ -54,12 +63,28 @@ def _without_credentials(value: object, name: str = "") -> object:
     return value
 
 
-def _sample(library: Library) -> list[dict[str, Any]]:
-    counts: dict[Split, int] = {"train": REPORT_STEPS, "test": 2}
-    return [
-        episode
-        for split, count in counts.items()
-        if (steps := library.steps(split))
-        for step in sorted({steps[n * (len(steps) - 1) // (count - 1)] for n in range(count)}, reverse=True)
-        for episode in library.whole_step(split, step, REPORT_EPISODES)
-    ]
+def _sample(library: Library, warn: Callable[[str], None]) -> dict[str, Any]:
+    held_out, episodes, diagnosis = spread(library.steps("test"), 2), [], None
+    examples: list[int] = []
+    with _passing_over_damage(warn):
+        if held_out:
+            found = library.diagnosis(held_out[-1], library.held_out(held_out[0]) if held_out[1:] else None)
+            differing = found.differences.tasks[:REPORT_DIFFERENCES] if found.differences else []
+            examples = [group.rows[0] for group in found.failures] + [each.ours.row for each in differing]
+            diagnosis = asdict(found)
+    steps: dict[Split, list[int]] = {"train": spread(library.steps("train"), REPORT_STEPS), "test": held_out}
+    for split, own in steps.items():
+        for step in reversed(own):
+            with _passing_over_damage(warn):
+                wanted = [*range(REPORT_EPISODES), *(examples if split == "test" else ())]
+                count = library.count(split, step)
+                episodes += library.groups(split, step, [row for row in wanted if row < count])
+    return {"episodes": episodes, "diagnosis": diagnosis}
+
+
+@contextmanager
+def _passing_over_damage(warn: Callable[[str], None]) -> Iterator[None]:
+    try:
+        yield
+    except (RunError, ValueError) as error:
+        warn(f"Left out of the report: {error}")

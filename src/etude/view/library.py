@@ -1,33 +1,29 @@
-"""A run's episodes for the page: searched a file at a time, newest first, and read a group at a time."""
+"""A source's episodes for the page: searched a table at a time, newest first, and read a group at a time."""
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from etude.core.calls import dump
-from etude.core.episode import FAULTS, Episode, Turn
-from etude.core.images import in_parts
+from etude.core.episode import FAULTS, Episode
 from etude.core.settings import Settings
+from etude.core.task import Split
 from etude.data.episodes.image_store import ImageStore
+from etude.data.episodes.outlines import Parquet, read_columns, read_outlines
 from etude.data.episodes.rows import episode_in
-from etude.store.run_folder import by_step, step_name
+from etude.report.diagnosis.summary import Diagnosis, diagnose
 from etude.utils.errors import RunError
-from etude.utils.sequences import common_prefix
-from etude.view.overview import within
+from etude.view.shown import shown
+from etude.view.sources import Source
+from etude.view.text_search import TextIndex, rows_with
 
 PAGE = 50
 # A search answers with what it has by then, and says where to go on.
 SEARCH_SECONDS = 1.0
-Split = Literal["train", "test"]
-_FOLDERS = {"train": "episodes", "test": "evaluations"}
-_LISTED = ["task_id", "group", "reward", "success", "ending"]
+MAP_EVALUATIONS = 24
+_LISTED = ["task_id", "group", "sample", "reward", "success", "ending"]
 
 
 class Query(Settings):
@@ -42,42 +38,43 @@ class Query(Settings):
     row: int = 0
 
 
-@dataclass(frozen=True)
+def spread(steps: list[int], count: int) -> list[int]:
+    """At most `count` of them, evenly spaced, with the first and the last."""
+    return sorted({steps[n * (len(steps) - 1) // (count - 1)] for n in range(count)}) if steps else []
+
+
 class Library:
-    root: Path
+    def __init__(self, source: Source, index: TextIndex | None = None) -> None:
+        self._source, self._index = source, index or TextIndex()
 
     def steps(self, split: Split) -> list[int]:
-        return list(by_step(within(self.root, _FOLDERS[split])))
+        return list(self._source.tables(split))
 
     def search(self, query: Query) -> dict[str, Any]:
-        found: list[dict[str, Any]] = []
+        """A table that cannot be read is passed over, and named among the `problems`."""
+        answer: dict[str, Any] = {"episodes": [], "problems": [], "more": None}
         deadline = time.monotonic() + SEARCH_SECONDS
-        for step in reversed(self.steps(query.split)):
+        for step, table in reversed(self._source.tables(query.split).items()):
             if query.step not in (None, step) or (query.before is not None and step > query.before):
                 continue
             if time.monotonic() > deadline:
-                return {"episodes": found, "more": {"before": step, "row": 0}}
-            for entry in self._matches(step, query):
-                if len(found) == PAGE:
-                    return {"episodes": found, "more": {"before": step, "row": entry["row"]}}
-                found.append(entry)
-        return {"episodes": found, "more": None}
+                return answer | {"more": {"before": step, "row": 0}}
+            try:
+                for entry in self._matches(table, step, query):
+                    if len(answer["episodes"]) == PAGE:
+                        return answer | {"more": {"before": step, "row": entry["row"]}}
+                    answer["episodes"].append(entry)
+            except (RunError, OSError, ValueError) as error:
+                answer["problems"].append(f"The episodes of step {step} cannot be read. {error}")
+        return answer
 
-    def group(self, split: Split, step: int, row: int) -> list[dict[str, Any]]:
-        """The episodes that started as that one did. Held-out ones are grouped by task."""
-        table = self._read(split, step)
-        if not 0 <= row < len(table):
-            raise RunError(f"Step {step} has no episode {row}.")
+    def groups(self, split: Split, step: int, rows: list[int]) -> list[dict[str, Any]]:
+        """The episodes that started as those of `rows` did. Held-out ones are grouped by task."""
+        table = read_columns(self._table(split, step))
+        if strays := [row for row in rows if not 0 <= row < len(table)]:
+            raise RunError(f"Step {step} has no episode {strays[0]}.")
         key = table["group" if split == "train" else "task_id"]
-        return self._shown(table, pc.indices_nonzero(pc.equal(key, key[row])).to_pylist(), split, step)
-
-    def whole_step(self, split: Split, step: int, most: int) -> list[dict[str, object]]:
-        """Its first episodes, and the rest of their groups."""
-        table = self._read(split, step)
-        rows = pc.indices_nonzero(pc.is_in(table["group"], table["group"][:most])).to_pylist()
-        return self._shown(table, rows, split, step)
-
-    def _shown(self, table: pa.Table, rows: list[int], split: Split, step: int) -> list[dict[str, Any]]:
+        rows = pc.indices_nonzero(pc.is_in(key, key.take(pa.array(rows, pa.int64())))).to_pylist()
         images = ImageStore()
         images.read(pc.list_flatten(table["images"]).to_pylist() if "images" in table.column_names else ())
         episodes = (episode_in(row, images) for row in table.take(pa.array(rows, pa.int64())).to_pylist())
@@ -86,68 +83,39 @@ class Library:
             for row, e in zip(rows, episodes, strict=True)
         ]
 
-    def _read(self, split: Split, step: int, columns: list[str] | None = None) -> pa.Table:
-        try:
-            with pq.ParquetFile(within(self.root, _FOLDERS[split], f"{step_name(step)}.parquet")) as file:
-                return file.read(columns, use_threads=False)
-        except (OSError, pa.ArrowException) as error:
-            raise RunError(f"The episodes of step {step} cannot be read: {error}") from None
+    def count(self, split: Split, step: int) -> int:
+        return len(read_columns(self._table(split, step), ["group"]))
 
-    def _matches(self, step: int, query: Query) -> Iterator[dict[str, object]]:
-        texts = ["turns.list.element.messages", "start.text", "steps.list.element.observation.text", "error"]
-        columns = [*_LISTED, "turns.list.element.reply"]
-        table = self._read(query.split, step, columns + texts if query.text else columns)
-        if not len(table):
+    def held_out(self, step: int) -> list[Episode]:
+        return read_outlines(self._table("test", step))
+
+    def diagnosis(self, step: int, against: list[Episode] | None) -> Diagnosis:
+        tables = self._source.tables("test")
+        mapped = spread([each for each in tables if each <= step], MAP_EVALUATIONS)
+        return diagnose(self.held_out(step), None, {each: tables[each] for each in mapped}, against)
+
+    def _table(self, split: Split, step: int) -> Parquet:
+        if step not in (tables := self._source.tables(split)):
+            raise RunError(f"There are no such episodes of step {step}.")
+        return tables[step]
+
+    def _matches(self, table: Parquet, step: int, query: Query) -> Iterator[dict[str, object]]:
+        if query.text and not self._index.may_hold(query.text, table):
             return
-        won, fault = table["success"].to_numpy(), np.isin(table["ending"].to_numpy(), list(FAULTS))
-        keep = {"": won | ~won, "success": won, "failure": ~won & ~fault, "fault": fault}[query.outcome]
-        keep = keep & pc.match_substring(table["task_id"], query.task).to_numpy()
-        if query.text:
-            wanted = {query.text, dump(query.text)[1:-1]}
-            searched = (table[name].combine_chunks() for name in ("turns", "start", "steps", "error"))
-            keep &= np.any([_holds(column, wanted) for column in searched], axis=0)
-        rows = [row for row in np.flatnonzero(keep).tolist() if step != query.before or row >= query.row]
-        for row, entry in zip(rows, table.take(pa.array(rows, pa.int64())).to_pylist(), strict=True):
-            listed = {key: entry[key] for key in _LISTED}
-            yield {"split": query.split, "step": step, "row": row, **listed, "length": len(entry["turns"])}
-
-
-def _holds(values: pa.Array, wanted: set[str]) -> np.ndarray:
-    """For each entry, whether any text in it, however deep, has one of `wanted`."""
-    if pa.types.is_struct(values.type):
-        return np.any([_holds(part, wanted) for part in values.flatten()], axis=0)
-    if pa.types.is_list(values.type):
-        owners = pc.list_parent_indices(values).to_numpy()[_holds(pc.list_flatten(values), wanted)]
-        return np.bincount(owners, minlength=len(values)) > 0
-    hits = (pc.match_substring(values, text, ignore_case=True).fill_null(False) for text in wanted)
-    return np.any([hit.to_numpy(zero_copy_only=False) for hit in hits], axis=0)
-
-
-def shown(episode: Episode) -> dict[str, Any]:
-    return {
-        "task_id": episode.task.id,
-        **{key: getattr(episode, key) for key in ("group", "reward", "success", "ending", "error")},
-        "fault": episode.failed,
-        "reward_parts": dict(episode.reward_parts),
-        "length": len(episode.turns),
-        "turns": [_turn(turn, episode.turns[n - 1] if n else None) for n, turn in enumerate(episode.turns)],
-        "last": episode.steps[-1][1].observation.text if episode.steps else "",
-    }
-
-
-def _turn(turn: Turn, before: Turn | None) -> dict[str, Any]:
-    """It keeps the first `kept` messages of the turn before it. Its last message is always among its own."""
-    kept, tokens = common_prefix(before.messages if before else (), turn.messages[:-1]), turn.reply.tokens
-    return {
-        "kept": kept,
-        "continues": bool(before and kept == len(before.messages)),
-        "messages": [in_parts(message) for message in turn.messages[kept:]],
-        "speaker": turn.speaker,
-        "reply": turn.reply.with_marks + turn.reply.written,
-        "stop": turn.reply.stop,
-        "reward": turn.reward,
-        "origin": turn.origin,
-        "logprobs": tokens and list(tokens.logprobs),
-        "decisions": tokens and tokens.decisions,
-        "notes": turn.notes and asdict(turn.notes),
-    }
+        if query.task and query.task not in read_columns(table, ["task_id"])["task_id"].to_pylist():
+            return
+        entries = read_columns(table, [*_LISTED, "turns.list.element.stop"]).to_pylist()
+        for row in rows_with(query.text, table) if query.text else range(len(entries)):
+            entry = entries[row]
+            outcome = "fault" if entry["ending"] in FAULTS else "success" if entry["success"] else "failure"
+            if query.outcome not in ("", outcome) or query.task not in ("", entry["task_id"]):
+                continue
+            if step != query.before or row >= query.row:
+                listed = {key: entry[key] for key in _LISTED}
+                yield {
+                    "split": query.split,
+                    "step": step,
+                    "row": row,
+                    **listed,
+                    "length": len(entry["turns"]),
+                }

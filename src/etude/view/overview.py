@@ -1,19 +1,21 @@
 """A run's curves and findings. A recipe is read as text, so viewing a run never runs its code."""
 
 import math
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from etude.report.diagnostics import findings_of
 from etude.report.evaluation import Evaluation
+from etude.report.findings import findings_of
 from etude.report.metrics import label_of, upgraded_step
-from etude.store.run_folder import RunFolder
+from etude.store.run_folder import PROMPTS, RunFolder
+from etude.utils import files
 from etude.utils.credentials import masked_settings
 from etude.utils.errors import RunError
 
 MAX_POINTS = 400
-_HELD_OUT = ("step", "episodes", "failed", "success", "success_interval", "reward_mean")
+_HELD_OUT = ("step", "episodes", "failed", "error", "success", "success_interval")
 _WHAT_WAS_PLAYED = ("split", "tasks", "overlap")
 
 
@@ -24,15 +26,21 @@ def within(root: Path, *parts: str) -> Path:
     return path
 
 
+def file_stamp(file: Path) -> str:
+    status = file.stat()
+    return f"{status.st_mtime_ns} {status.st_size}"
+
+
 def stamp(root: Path) -> str:
     """Changes when the overview does."""
-    files = (within(root, name) for name in ("run.json", "metrics.jsonl", "evaluations.jsonl"))
-    return repr([(f.stat().st_mtime_ns, f.stat().st_size) for f in files if f.exists()])
+    logs = [within(root, name) for name in ("run.json", "metrics.jsonl", "evaluations.jsonl")]
+    return repr([RunFolder(root).state(), *(file_stamp(log) for log in logs if log.exists())])
 
 
 def overview(root: Path) -> dict[str, Any]:
-    version, folder = stamp(root), RunFolder(root)
-    within(root, "recipe.toml")
+    for name in ("run.json", "recipe.toml", "metrics.jsonl", "evaluations.jsonl", PROMPTS):
+        within(root, name)
+    folder = RunFolder(root)
     steps, recipe = [upgraded_step(step) for step in folder.metrics()], masked_settings(folder.recipe())
     rows, episodes, seconds = [], 0, 0.0
     for step in steps:
@@ -42,6 +50,7 @@ def overview(root: Path) -> dict[str, Any]:
     results = {step: Evaluation.stored(record) for step, record in folder.evaluations().items()}
     held_out = [
         {key: getattr(result, key) for key in (*_HELD_OUT, *_WHAT_WAS_PLAYED)}
+        | {"figures": result.figures()}
         | {key: totals.get(step, {}).get(key, 0) for key in ("total_episodes", "total_seconds")}
         for step, result in results.items()
     ]
@@ -50,9 +59,8 @@ def overview(root: Path) -> dict[str, Any]:
     )
     env = recipe["agent"].get("function") or recipe["agent"].get("command") or recipe["env"]["name"]
     return {
-        "name": root.resolve().name,
-        "stamp": version,
-        "state": folder.info.get("state"),
+        "state": folder.state(),
+        "resume": f"etude train --resume {shlex.quote(str(root))}",
         "error": folder.info.get("error"),
         "method": " → ".join(
             label_of(stage["name"]) for stage in (*recipe.get("stages", ()), recipe["method"])
@@ -69,13 +77,25 @@ def overview(root: Path) -> dict[str, Any]:
         "curves": _thinned(rows),
         "held_out": held_out,
         "random_success": folder.info.get("random_success"),
-        "findings": findings_of(steps, recipe),
+        "findings": [*_of_last_evaluation(results), *findings_of(steps, recipe)],
+        "prompts": files.read_json(root / PROMPTS)["prompts"] if (root / PROMPTS).exists() else [],
     }
+
+
+def _of_last_evaluation(results: dict[int, Evaluation]) -> list[dict[str, Any]]:
+    if not results or not (last := results[max(results)]).failed:
+        return []
+    message = f"{last.failed} of {last.episodes} held-out episodes failed: {last.error}"
+    return [
+        {"kind": "held-out faults", "first": last.step, "last": last.step, "count": 1, "message": message}
+    ]
 
 
 def _numbers(step: dict[str, Any]) -> dict[str, float]:
     parts = {f"reward: {name}": value for name, value in step["reward_parts"].items()}
     given = {**step, **(parts if len(parts) > 1 or "reward: reward" not in parts else {})}
+    if not step["episodes"]:  # A policy gradient's loss says nothing, but this one does.
+        given["loss_on_examples"] = step["loss"]
     return {key: v for key, v in given.items() if isinstance(v, int | float) and math.isfinite(v)}
 
 

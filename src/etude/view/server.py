@@ -1,14 +1,12 @@
-"""The viewer's server, on loopback. No route takes a path: a run is a number, and so is a step.
+"""The viewer's server, on loopback. No route takes a path: a run has an id, and a step is a number.
 
 Other users of the machine reach loopback too, so each request needs the token. The page takes it from its own
 address. A cookie would also go to whoever listens on another port.
 """
 
 import secrets
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -18,12 +16,14 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from etude.core.settings import Settings
+from etude.core.task import Split
 from etude.serve.http import json_response, listen, server_for
 from etude.utils.errors import EtudeError, UsageError, describe
 from etude.utils.loopback import is_local_request
 from etude.view.document import document
-from etude.view.library import Library, Query, Split
-from etude.view.overview import overview, stamp
+from etude.view.library import Library, Query
+from etude.view.sources import Sources
+from etude.view.text_search import TextIndex
 
 _HEADERS = {
     "X-Content-Type-Options": "nosniff",
@@ -38,18 +38,26 @@ class _Place(Settings):
     row: int
 
 
+class _Evaluations(Settings):
+    """One, and perhaps another's run and step."""
+
+    step: int
+    against: str = ""
+    against_step: int = 0
+
+
 class Viewer(AbstractContextManager["Viewer"]):
-    def __init__(self, runs: Sequence[Path], port: int) -> None:
+    def __init__(self, sources: Sources, port: int) -> None:
         self._listener, self._token = listen("127.0.0.1", port), secrets.token_hex(24)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/?token={self._token}"
-        self._runs = {str(number): run for number, run in enumerate(runs)}
-        self._overviews: dict[Path, dict[str, Any]] = {}
+        self._sources, self._index = sources, TextIndex()
         routes = [
             Route("/", lambda _: HTMLResponse(document())),
-            Route("/api/runs", lambda _: json_response(self.overviews())),
-            Route("/api/stamps", lambda _: json_response([stamp(run) for run in runs])),
+            Route("/api/runs", lambda _: json_response(sources.overviews())),
+            Route("/api/stamps", lambda _: json_response(sources.stamps())),
             Route("/api/episodes", self._episodes),
             Route("/api/group", self._group),
+            Route("/api/diagnosis", self._diagnosis),
         ]
         guard = Middleware(BaseHTTPMiddleware, dispatch=self._guard)
         app = Starlette(routes=routes, middleware=[guard], exception_handlers={404: _no_page})
@@ -63,12 +71,6 @@ class Viewer(AbstractContextManager["Viewer"]):
 
     def shutdown(self) -> None:
         self._server.should_exit = True
-
-    def overviews(self) -> list[dict[str, object]]:
-        for run in self._runs.values():
-            if self._overviews.get(run, {}).get("stamp") != stamp(run):
-                self._overviews[run] = overview(run)
-        return [self._overviews[run] for run in self._runs.values()]
 
     async def _guard(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
         headers = request.headers
@@ -88,20 +90,29 @@ class Viewer(AbstractContextManager["Viewer"]):
         return response
 
     def _episodes(self, request: Request) -> Response:
-        library, query = self._library(request)
+        library, query = self._asked(request)
         return json_response(library.search(Query.parse(query)))
 
     def _group(self, request: Request) -> Response:
-        library, query = self._library(request)
+        library, query = self._asked(request)
         place = _Place.parse(query)
-        return json_response(library.group(place.split, place.step, place.row))
+        return json_response(library.groups(place.split, place.step, [place.row]))
 
-    def _library(self, request: Request) -> tuple[Library, dict[str, str]]:
-        """That of the run which is asked for, and the rest of the query."""
+    def _diagnosis(self, request: Request) -> Response:
+        library, query = self._asked(request)
+        asked = _Evaluations.parse(query)
+        against = self._library(asked.against).held_out(asked.against_step) if asked.against else None
+        return json_response(asdict(library.diagnosis(asked.step, against)))
+
+    def _asked(self, request: Request) -> tuple[Library, dict[str, str]]:
+        """The library of the run that is asked for, and the rest of the query."""
         query = {key: value for key, value in request.query_params.items() if value and key != "token"}
-        if not (run := self._runs.get(query.pop("run", ""))):
+        return self._library(query.pop("run", "")), query
+
+    def _library(self, run: str) -> Library:
+        if not (source := self._sources.present().get(run)):
             raise UsageError("There is no such run.")
-        return Library(run), query
+        return Library(source, self._index)
 
 
 async def _no_page(request: Request, error: Exception) -> Response:

@@ -27,6 +27,21 @@ def write_episodes(path: Path, episodes: Iterable[Episode], step: int) -> None:
         path.write_text(_lines(table), encoding="utf-8")
 
 
+def in_memory(episodes: Iterable[Episode]) -> pa.Buffer:
+    """What a Parquet file of them would hold."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(_table(episodes, 0), sink)
+    return sink.getvalue()
+
+
+def holds_episodes(path: Path) -> bool:
+    """Whether it is a Parquet file with the columns of Etude's episodes."""
+    try:
+        return {"task_id", "turns", "ending"} <= set(pq.read_schema(path).names)
+    except pa.ArrowException:
+        return False
+
+
 def append_episode(path: Path, episode: Episode) -> None:
     """To a JSONL file, on a line of its own even if the last one was cut short."""
     with path.open("a+b") as file:

@@ -3,25 +3,25 @@
 const POLL_MILLISECONDS = 2000;
 
 async function start() {
-  const [main, status] = [h("main"), h("span.quiet.small")];
-  let [runs, tab, browser] = [[], location.hash === "#episodes" ? "Episodes" : "Curves", null];
+  const [main, navigation, status] = [h("main"), h("div"), h("span.quiet.small", { role: "status" })];
+  const parts = { Curves: curvesTab(), Diagnosis: diagnosisTab(), Episodes: episodesTab() };
+  let [runs, stamps] = [null, null];
 
   function draw() {
-    fill(main, tab === "Curves" ? curvesTab(runs, draw) : (browser ??= episodesTab(() => runs)));
-  }
-
-  function choose(label) {
-    [tab, location.hash] = [label, label.toLowerCase()];
-    draw();
+    const { tab } = view();
+    fill(navigation, tabs(TABS, tab, (label) => go({ tab: label })));
+    if (!runs) return;
+    const part = parts[chosenRun(runs) ? tab : "Curves"];
+    if (main.firstChild !== part.node) fill(main, part.node);
+    part.update(runs);
   }
 
   async function refresh() {
     try {
-      const stamps = runs.length && (await ask("stamps"));
-      if (!stamps || stamps.some((stamp, index) => stamp !== runs[index].stamp)) {
-        const first = !runs.length;
-        runs = await source.runs();
-        if (first || tab === "Curves") draw();
+      const now = JSON.stringify(await source.stamps());
+      if (now !== stamps) {
+        [runs, stamps] = [await source.runs(), now];
+        draw();
       }
       fill(status, REPORT ? "Report" : runs.some((run) => run.state === "running") && "● Live");
     } catch (error) {
@@ -30,7 +30,10 @@ async function start() {
     if (!REPORT) setTimeout(refresh, POLL_MILLISECONDS);
   }
 
-  document.body.append(h("header.top", h("h1", "Etude"), tabs(["Curves", "Episodes"], tab, choose), status), main);
+  redrawers.push(draw);
+  addEventListener("hashchange", draw);
+  document.body.append(h("header.top", h("h1", "Etude"), navigation, status), main);
+  draw();
   refresh();
 }
 

@@ -1,4 +1,7 @@
-// A line chart. A series has `points` of [x, y], and may have `marks` of [x, y, low, high].
+// A line chart. A series has `points` of [x, y], held-out `marks` of [x, y, low, high], and perhaps a `level`.
+
+// A mark is read when the pointer is within this many units of it.
+const MARK_REACH = 8;
 
 function ticks(low, high, count) {
   const rough = (high - low) / count;
@@ -9,7 +12,7 @@ function ticks(low, high, count) {
 }
 
 function chart(series, { share = false, width = 340, height = 170 }) {
-  const all = series.flatMap((each) => [...each.points, ...(each.marks ?? [])]);
+  const all = series.flatMap((each) => [...each.points, ...each.marks]);
   const right = Math.max(1, ...all.map(([x]) => x));
   let [low, high] = share ? [0, 1] : [Math.min(0, ...all.map((p) => p[1])), Math.max(0, ...all.map((p) => p[1]))];
   if (high - low < 1e-12) high = low + 1;
@@ -24,8 +27,16 @@ function chart(series, { share = false, width = 340, height = 170 }) {
     const at = ((event.clientX - box.left) * width) / box.width;
     const nearest = (points) => points.reduce((a, b) => (Math.abs(X(b[0]) - at) < Math.abs(X(a[0]) - at) ? b : a));
     for (const [name, value] of [["x1", at], ["x2", at], ["visibility", "visible"]]) cursor.setAttribute(name, value);
-    const drawn = series.filter((each) => each.points.length).map((each) => [each, nearest(each.points)]);
-    fill(reading, drawn.map(([each, [x, y]]) => h("span", { style: `color:${each.colour}` }, `${show(y)} at ${number(x)}`)));
+    const read = (each) => {
+      const mark = each.marks.length && nearest(each.marks);
+      if (mark && (!each.points.length || Math.abs(X(mark[0]) - at) <= MARK_REACH)) {
+        return `held out ${show(mark[1])} (${interval(mark.slice(2))}) at ${number(mark[0])}`;
+      }
+      const [x, y] = nearest(each.points);
+      return `${show(y)} at ${number(x)}`;
+    };
+    const drawn = series.filter((each) => each.points.length || each.marks.length);
+    fill(reading, drawn.map((each) => h("span", { style: `color:${each.colour}` }, series.length > 1 && `${each.name}: `, read(each))));
   }
 
   function leave() {
@@ -47,8 +58,9 @@ function chart(series, { share = false, width = 340, height = 170 }) {
       h(
         "g",
         { style: `color:${each.colour}` },
+        each.level !== null && h("line.level", { x1: X(0), x2: X(right), y1: Y(each.level), y2: Y(each.level) }),
         h("path.curve", { d: each.points.map(([x, y], n) => `${n ? "L" : "M"}${X(x)} ${Y(y)}${n ? "" : "h0"}`).join("") }),
-        (each.marks ?? []).map(([x, y, bottom, top]) => [
+        each.marks.map(([x, y, bottom, top]) => [
           h("path.interval", { d: `M${X(x) - 4} ${Y(bottom)}h8m-4 0V${Y(top)}m-4 0h8` }),
           h("circle", { cx: X(x), cy: Y(y), r: 4 }),
         ]),

@@ -1,5 +1,7 @@
-// One episode, turn by turn.
+// One episode, turn by turn, or two side by side.
 
+// Past this many turns, all but a few at either end are folded.
+const [LONG_EPISODE, UNFOLDED] = [12, 4];
 // Only pictures that the episode itself holds, and none that can carry a script.
 const PICTURE = /^data:image\/(png|jpeg|gif|webp);base64,[\w+/=]+$/;
 
@@ -37,7 +39,10 @@ function tokens(turn) {
   });
 }
 
-function turnView(turn, index) {
+const said = (turn) => JSON.stringify([news(turn).at(-1), turn.reply]);
+
+function turnView(turn, index, turns) {
+  const earlier = turns.findIndex((other) => other.reply === turn.reply && said(other) === said(turn));
   const value = turn.notes?.value ?? null;
   const kept = turn.kept ? `, keeping ${counted(turn.kept, "message")}` : "";
   return h(
@@ -50,6 +55,7 @@ function turnView(turn, index) {
       h(".text", tokens(turn)),
       h(
         ".chips",
+        earlier < index && h("span.chip.warn", `as in turn ${earlier + 1}`),
         turn.origin !== "sampled" && h("span.chip", turn.origin),
         ["length", "context"].includes(turn.stop) && h("span.chip.warn", "cut off"),
         turn.reward !== 0 && signed("reward", turn.reward),
@@ -60,19 +66,44 @@ function turnView(turn, index) {
   );
 }
 
-function episodeView(episode) {
+// The turns from `start` to `end`, behind a line that lists their replies. They are drawn when it is opened.
+function folded(turns, start, end, title) {
+  if (start >= end) return null;
+  const replies = turns.slice(start, end).map((turn) => turn.reply.slice(0, 80));
+  const body = h(".episode");
+  const draw = () => fill(body, replies.map((_, n) => turnView(turns[start + n], start + n, turns)));
+  return h("details.fold", { ontoggle: draw }, h("summary.quiet.small", h("b", title), ` · ${replies.join(" → ")}`), body);
+}
+
+// Its first `shared` turns are those of an episode beside it.
+function episodeView(run, episode, shared = 0) {
+  const { turns } = episode;
   const parts = Object.entries(episode.reward_parts).filter(([name]) => name !== "reward");
+  const [start, end] = turns.length - shared > LONG_EPISODE ? [shared + UNFOLDED, turns.length - UNFOLDED] : [turns.length, turns.length];
+  const drawn = (from, to) => turns.slice(from, to).map((turn, n) => turnView(turn, from + n, turns));
+  const title = [run.name, episode.task_id, run.kind === "run" && `step ${episode.step}`, episode.sample > 0 && `sample ${episode.sample}`];
   return h(
     "article.episode",
     h(
       "header",
-      h("h2", `${episode.task_id} · step ${episode.step}`),
-      h(".chips", outcome(episode), h("span.chip", episode.ending), signed("reward", episode.reward), parts.map((part) => signed(...part))),
+      h("h2", title.filter(Boolean).join(" · ")),
+      isScored(run) && h(".chips", outcome(episode), h("span.chip", episode.ending), signed("reward", episode.reward), parts.map((part) => signed(...part))),
     ),
     episode.error && problem(episode.error),
-    episode.turns.map(turnView),
+    folded(turns, 0, shared, `${counted(shared, "turn")} alike`),
+    drawn(shared, start),
+    folded(turns, start, end, `Turns ${start + 1} to ${end}`),
+    drawn(end, turns.length),
     episode.last && h(".message", h("span.role", "end"), h(".text", episode.last)),
   );
+}
+
+// Each side is a run and an episode. They are shown from the first turn at which they part, if they do.
+function sideBySide(...sides) {
+  const [[, left], [, right]] = sides;
+  const parting = left.turns.findIndex((turn, n) => turn.reply !== right.turns[n]?.reply);
+  const shared = parting >= 0 ? parting : right.turns.length > left.turns.length ? left.turns.length : 0;
+  return h(".sides", sides.map(([run, episode]) => episodeView(run, episode, shared)));
 }
 
 function tokenLegend() {

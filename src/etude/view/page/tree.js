@@ -44,7 +44,7 @@ function subtree(forks, depth, open) {
   return h("ul.tree", items);
 }
 
-function treeView(group, open) {
-  const note = `${group.length} episodes of ${group[0].task_id}. Where they part, the best branch comes first. Numbers are means over a branch.`;
+function treeView(run, group, open) {
+  const note = `${group.length} episodes of ${group[0].task_id} in ${run.name}. Where they part, the best branch comes first. Numbers are means over a branch.`;
   return [h("p.quiet.small", note), subtree(branches(group, 0), 0, open)];
 }

@@ -19,7 +19,7 @@ COLLAPSED_ENTROPY = 0.05
 SOLVED = 0.75
 
 
-class Diagnostics:
+class Findings:
     """Give it a run's steps in order. The `recipe` tells which settings a user's method has."""
 
     def __init__(self, recipe: Mapping[str, Any] | None = None) -> None:
@@ -144,9 +144,9 @@ def _of_faults(step: Step) -> Iterator[tuple[str, str]]:
 
 def findings_of(steps: Sequence[Step], recipe: Mapping[str, object] | None = None) -> list[dict[str, Any]]:
     """Each kind once, with its latest message and the steps at which it held."""
-    diagnostics, found = Diagnostics(recipe), dict[str, dict[str, Any]]()
+    findings, found = Findings(recipe), dict[str, dict[str, Any]]()
     for step in steps:
-        for kind, message in diagnostics.after(step):
+        for kind, message in findings.after(step):
             entry = found.setdefault(kind, {"kind": kind, "first": step["step"], "count": 0})
             entry.update(last=step["step"], count=entry["count"] + 1, message=message)
     return sorted(found.values(), key=lambda entry: -entry["last"])

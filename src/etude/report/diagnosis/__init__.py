@@ -1,0 +1,1 @@
+"""Which tasks fail, and why, from the episodes of an evaluation."""
