@@ -79,6 +79,8 @@ def furnish(page):
         if name in text:
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             make(name)
+    if "a copy of `examples/sql`" in text:
+        shutil.copytree(ROOT / "examples/sql", ".", dirs_exist_ok=True)
     return text
 
 

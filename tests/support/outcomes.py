@@ -38,6 +38,10 @@ def verify(words, output, earlier, caps):
             assert episodes and all(episode.turns and not episode.error for episode in episodes)
         case ["check", *_]:
             assert "Fit to train on." in output
+        case ["diagnose", *_]:
+            assert re.match(r"Success: [\d.]+%", output), output
+        case ["export", _, folder, "--format", "gguf"]:
+            assert {"model.gguf", "Modelfile"} <= {file.name for file in Path(folder).glob("*")}
         case ["export", _, folder, *_]:
             weights = "model.safetensors" if "--merge" in words else "adapter_model.safetensors"
             assert {weights, "etude.json", "tokenizer.json"} <= {file.name for file in Path(folder).glob("*")}
