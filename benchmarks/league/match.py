@@ -12,7 +12,7 @@ from benchmarks.league import files, tutor
 from benchmarks.league.meter import MeteredRunner
 from benchmarks.league.rules import RULES
 from benchmarks.league.suite import FOLDER, TUNING_SEED, Entry, digest
-from benchmarks.league.warm_start import starting_model
+from benchmarks.league.warm_start import TRAINED, starting_model, trained_teacher
 from etude.collect.judge import Judge
 from etude.collect.runner import Runner
 from etude.collect.scripted import ScriptedSampler
@@ -47,6 +47,8 @@ def recipe_of(entry: Entry, seed: int, *changes: RawSettings) -> Recipe:
 def play_match(entry: Entry, seed: int, work: Path, on_step: Callable[[Row], None] = lambda _: None) -> Row:
     """Evaluations count towards neither the budget nor the time."""
     contest, model = entry.contest, starting_model(entry.contest, work)
+    if get(entry.settings, "method", "teacher") == TRAINED:
+        model = merge(model, {"method.teacher": trained_teacher(contest, work)})
     tasks = _TrainingOnly() if seed == TUNING_SEED else SeededTasks()
     helper = tutor.Tutor(RULES[contest.rules])
     recipe = recipe_of(entry, seed, model)
@@ -115,7 +117,13 @@ def evaluation(recipe: Recipe, tasks: SeededTasks, trainer: Trainer) -> Row:
     engine.runner.forget()
     with Runner(recipe.env, recipe.agent) as runner, engine.critics.apart():
         result, episodes = evaluate_policy(
-            recipe, tasks, runner, trainer.samplers.present(), None, reader=engine
+            recipe,
+            tasks,
+            runner,
+            trainer.samplers.present(),
+            None,
+            reader=engine,
+            hints=trainer.position.hints,
         )
     result.require_scored()
     bits = sum(episode.success << n for n, episode in enumerate(episodes))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from typing import Any
 
 from benchmarks.league import facts
@@ -10,6 +11,7 @@ from benchmarks.league.rules import Rules
 from etude.core.policy import Request
 
 NAME = "tutor"
+_NO_TASK = "wander about"
 _COMMENT = "The first speaker should say what it is."
 # By a phrase of the method's request.
 _WRITTEN = {
@@ -41,6 +43,9 @@ class Tutor:
             return self._choose(material, request)
         if request.constraint:
             return json.dumps(self._fill_in(material, json.loads(request.constraint.source)["properties"]))
+        if "Write the task that these steps" in instruction:
+            faced = re.match(r"You see a (\w+ \w+) 1 forward[.,]", material["steps"][-1].rpartition("\n")[2])
+            return f"go to the {faced[1]}" if faced else _NO_TASK
         if "Write one new task" in instruction:
             return facts.ask(random.Random(request.seed))
         return next(written for phrase, written in _WRITTEN.items() if phrase in instruction)
@@ -48,6 +53,8 @@ class Tutor:
     def _choose(self, material: Any, request: Request) -> str:
         if isinstance(material, list):
             return "5" if self._solved(material) else "0"
+        if "task" in material and "steps" in material and "yes" in (request.choices or ()):
+            return "no" if material["task"] == _NO_TASK else "yes"
         if "first" in material:
             first, second = self._solved(material["first"]), self._solved(material["second"])
             return "tie" if first == second else "first" if first else "second"

@@ -17,6 +17,7 @@ from benchmarks.league.suite import FOLDER, Contest, digest
 from etude.collect.request import RolloutRequest
 from etude.collect.runner import Runner
 from etude.config.raw import RawSettings, anchored, merge
+from etude.config.recipe import Recipe
 from etude.config.resolve import resolve
 from etude.core.episode import Turn
 from etude.engine.model.loading import load_model, no_progress_bars
@@ -24,9 +25,13 @@ from etude.engine.settings import ModelSettings
 from etude.engine.text.chat import Chat
 from etude.engine.text.tokenize_turn import tokens_of
 from etude.training.trainer import Trainer
+from etude.utils.files import atomically
 from etude.utils.seeds import derive
 
 SEED = 1000
+# As an entry's teacher, it stands for `trained_teacher`.
+TRAINED = "trained"
+_TEACHER_STEPS = 20
 _CONTROL = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
 _TEMPLATE = (
     "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + '<|end|>' }}{% endfor %}"
@@ -50,13 +55,30 @@ def starting_model(contest: Contest, work: Path) -> RawSettings:
     return {"model": {"adapter" if real else "name": str(folder)}}
 
 
+def trained_teacher(contest: Contest, work: Path) -> str:
+    """An adapter on the contest's start that has imitated the expert. No budget is charged for it."""
+    start = starting_model(contest, work)
+    folder = Path(f"{start['model']['name']}-teacher")
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            recipe = resolve(contest.recipe, {**start, "seed": SEED, "method": {"name": "sft"}})
+            with atomically(folder) as draft:
+                _imitate(recipe, _TEACHER_STEPS, draft)
+    return str(folder)
+
+
 def _imitate_briefly(contest: Contest, folder: Path) -> None:
     # The start belongs to the contest, so it does not follow the defaults.
     fixed = {"seed": SEED, "model": {"lora_layers": 8}, "optim": {"warmup_steps": 0}}
     recipe = resolve(contest.recipe, {**fixed, "method": {"name": "sft", **contest.start}})
+    _imitate(recipe, 1, folder)
+
+
+def _imitate(recipe: Recipe, steps: int, folder: Path) -> None:
     with Runner(recipe.env, recipe.agent) as runner:
         trainer = Trainer(recipe, recipe.tasks(), runner, helpers={"expert": None})
-        trainer.step()
+        for _ in range(steps):
+            trainer.step()
     trainer.engine.roles.save_adapters(folder)
 
 

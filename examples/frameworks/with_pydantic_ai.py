@@ -19,7 +19,7 @@ async def run(task, base_url, api_key):
     depot = Depot(task["seed"])
     async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
         model = OpenAIResponsesModel("any", provider=OpenAIProvider(openai_client=client))
-        agent = Agent(model, tools=[depot.find_town], output_type=Place)
+        agent = Agent(model, instructions="First call find_town.", tools=[depot.find_town], output_type=Place)
         try:
             result = await agent.run(depot.question, usage_limits=UsageLimits(request_limit=3))
         except (UnexpectedModelBehavior, UsageLimitExceeded):  # The model's doing, so it is scored.

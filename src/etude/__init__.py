@@ -10,6 +10,7 @@ from etude.core.calls import ToolCall
 from etude.core.env import Env, EnvHandle, Observation, Step
 from etude.core.episode import Episode, Turn
 from etude.core.episode import groups_of as groups
+from etude.core.hints import Hints
 from etude.core.policy import Policy, Reply, Request, Tokens
 from etude.core.task import Task
 from etude.utils.errors import EtudeError, RunError, Stop, UsageError
@@ -58,6 +59,7 @@ __all__ = [
     "FilePath",
     "Head",
     "Helper",
+    "Hints",
     "Method",
     "ModelName",
     "Observation",

@@ -104,6 +104,8 @@ def train(out, method, world, agent, **more):
     with school.settings_for(method, None) as needed:
         needed = {key: value for key, value in needed.items() if not key.startswith("agent.")}
         settings = needed | settings_of(method, world, agent) | more
+        if method == "distill":  # Only an adapter on the model itself can score images.
+            settings["method.teacher"] = school.adapter_on(settings["model.name"])
         etude.train(**small_run(out, **settings))
     return lines(f"{out}/metrics.jsonl")
 

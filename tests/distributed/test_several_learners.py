@@ -120,7 +120,8 @@ def test_sampling_overlaps_the_update(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "method", sweep([name for name in POLICY_GRADIENTS if name != "ire_vla"], ["grpo", "pag", "marti"])
+    "method",
+    sweep([name for name in POLICY_GRADIENTS if METHODS[name].supports_async], ["grpo", "pag", "marti"]),
 )
 def test_each_policy_gradient_samples_ahead(method):
     stages = [{"name": "sft", "steps": 1, "tasks_per_step": 1}] if method == "grpo" else []

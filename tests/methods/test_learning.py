@@ -30,12 +30,15 @@ UNREWARDED = {
     "plan_and_act",
     "backtrack",
     "webcot",
+    "distill",
+    "dagger",
+    "hindsight",
 }
 # These imitate successes, by the environment's flag or above a threshold, and push nothing down.
 FILTERING = {"star", "rest", "agentevol", "paprika", "m_dpo", "m_kto", "agent_r", "steca", "rest_mcts"}
 # These learn from the flag of success too.
 FILTERING |= {"digirl", "webrl", "agent_prm", "pag", "mucode", "outcome_model"}
-FILTERING |= {"tti", "coso", "ire_vla", "epo", "optima", "dits"}
+FILTERING |= {"tti", "coso", "ire_vla", "epo", "optima", "dits", "eef", "self_distill", "self_examples"}
 USUAL = {"group_size": 8, "learning_rate": 0.003}
 RETRAINING = {"steps": 3, "method.tasks_per_step": 16, "method.epochs": 20, "method.restart_batch": 1000}
 OWN = {
@@ -53,6 +56,8 @@ OWN = {
     "paprika": {"method.learning_rate": 0.001},
     "optima": {"method.min_reward": 0.5},
     "memagent": {"env.document": True},
+    "self_examples": {"method.examples": 1},
+    "self_distill": {"method.feedback": False},
     "agile": {"env.name": Hint, "steps": 60},
     # A tiny model cannot write even the helper's one sentence.
     "plan_and_act": {"agent.pattern": r"Be careful\."},
@@ -62,6 +67,8 @@ OWN = {
 
 # These train an adviser or a memory, so whoever reads it must already do as it is told.
 ADVISING = {"epo", "mpo", "retroformer", "memagent"}
+# These put a success into the prompt, so the model must already learn from one.
+READING_EXAMPLES = {"self_distill", "self_examples"}
 
 
 def train(method, seed, **settings):
@@ -72,6 +79,8 @@ def train(method, seed, **settings):
             "agent.pattern": "[wxyz]",
             **settings,
         }
+    if method in READING_EXAMPLES:
+        settings = {"model.name": school.copying_model(), "env.name": Echo, **settings}
     common = {
         "env.name": Cue,
         "method.name": method,

@@ -12,9 +12,14 @@ import serving
 import tiny
 import torch
 import transformers
+from helpers import small_run
 from toys import Cue
 
+import etude
 from etude.agents import planning, reasoning, remembering
+from etude.engine.model.loading import load_model
+from etude.engine.model.roles import Adapters
+from etude.engine.settings import ModelSettings
 from etude.methods import METHODS
 from etude.methods.off_policy.digi_q import DigiQ
 from etude.methods.parts.critics import CriticSettings
@@ -55,8 +60,10 @@ def tutor(body):
     if "steps" in fields:
         return json.dumps({"steps": [rng.randrange(len(material))]})
     if "choice" not in fields:
-        return "Be careful."
+        return material["steps"][1] if "Write the task that" in text else "Be careful."
     options = fields["choice"]["enum"]
+    if "carry out the task" in text:
+        return json.dumps({"choice": "no" if material["steps"][1:2] == material["steps"][3:4] else "yes"})
     if "tie" in options:
         first, second = (solved(material[side]) for side in ("first", "second"))
         known = right_action([material["first"][0]["environment"]])
@@ -81,8 +88,6 @@ def obedient_model():
     Its own advice leans to a wrong letter that goes with the cue. If it were uniform, the model would have
     learned to ignore the cue, and would collapse onto one letter before it saw it again.
     """
-    folder = tempfile.mkdtemp(dir=tiny.HOME)
-    model, words = transformers.AutoModelForCausalLM.from_pretrained(tiny.model()), tiny.tokenizer()
     lessons = "Lessons from your earlier attempts:"
     forms = ["Plan: {0}\n\n{1}", "{1}\n\nStrategy: {0}", lessons + "\n- {0}\n\n{1}", "Memory: {0}\n?"]
     cases = [(form.format(advice, cue), advice) for form in forms for advice in "wxyz" for cue in "st"]
@@ -92,6 +97,20 @@ def obedient_model():
     leanings = {"s": "wwyz", "t": "xxyz"}
     cases += [(ask.format(cue), advice) for ask in asks for cue in "st" for advice in leanings[cue]]
     cases += [("s", "s"), ("t", "s")]
+    return _model_that_answers(cases)
+
+
+@functools.cache
+def copying_model():
+    """At Echo, it repeats the action of the example that is nearest, and guesses if it is shown none."""
+    example = "An episode that succeeded:\nObservation: {}\nAction: {}\n\n{}"
+    cases = [(example.format(cue, letter, cue), letter) for cue in "st" for letter in "stuvwxyz"]
+    return _model_that_answers(cases + [(cue, letter) for cue in "st" for letter in "stuvwxyz"])
+
+
+def _model_that_answers(cases):
+    folder = tempfile.mkdtemp(dir=tiny.HOME)
+    model, words = transformers.AutoModelForCausalLM.from_pretrained(tiny.model()), tiny.tokenizer()
     rows = [words.encode(f"<|user|>{text}<|end|>\n<|assistant|>") for text, _ in cases]
     targets = torch.tensor(words.convert_tokens_to_ids([advice for _, advice in cases]))
     ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
@@ -104,6 +123,31 @@ def obedient_model():
     model.save_pretrained(folder)
     words.save_pretrained(folder)
     return folder
+
+
+@functools.cache
+def teacher_of_cue():
+    """A run on the usual tiny model."""
+    out = Path(tempfile.mkdtemp(dir=tiny.HOME), "teacher")
+    sizes = {
+        "steps": 30,
+        "method.tasks_per_step": 8,
+        "method.learning_rate": 0.003,
+        "env.name": Cue,
+        "env.isolate": False,
+        "method.minibatches": 4,
+        "checkpoint.every": 100,
+    }
+    return str(etude.train(**small_run(out, method="sft", **sizes)).folder)
+
+
+@functools.cache
+def adapter_on(model):
+    folder = Path(tempfile.mkdtemp(dir=tiny.HOME))
+    settings = ModelSettings.parse({"name": model}, "model")
+    base, _ = load_model(settings, torch.float32, torch.device("cpu"))
+    Adapters(base, settings, [etude.Role("actor")]).save_adapter(folder)
+    return str(folder)
 
 
 def pairs_file():
@@ -159,6 +203,8 @@ def settings_for(method, env):
                 "mpo": {"agent.plan_tokens": 2, "method.plans": 3, "method.rollouts": 2},
                 "webcot": {**helped, "agent.thought_tokens": 12},
                 "metaspatial": helped,
+                "hindsight": helped,
+                "distill": {"method.teacher": teacher_of_cue() if method == "distill" else ""},
                 "tti": {"method.replayed": 16},
                 "ipr": {"method.rollouts": 2, "method.min_gap": 0.1},
             }.get(method, {})

@@ -52,11 +52,12 @@ def assert_resumes(stop=2, steps=4, **settings):
     etude.train(resume="parts", steps=steps)
     whole, parts = story("whole"), story("parts")
     assert parts[:3] == whole[:3] and parts[3]["reward_mean"] == whole[3]["reward_mean"]
-    trained = TRAINED.get(whole[1][0]["method"], "actor") + ".safetensors"
+    method = whole[1][0]["method"]
+    trained = "hints.json" if method == "self_examples" else TRAINED.get(method, "actor") + ".safetensors"
     assert halfway[trained] != whole[0][trained]
     busy = all(step["updates"] or step.get("pairs") for step in whole[1])
     # Retroformer has nothing to learn from where the first attempt succeeds.
-    assert busy or whole[1][0]["method"] not in {*POLICY_GRADIENTS} - {"retroformer"}
+    assert busy or method not in {*POLICY_GRADIENTS} - {"retroformer"}
     return whole[1]
 
 
@@ -92,8 +93,9 @@ def test_stages_resume(stop):
             "hardware.precision": "bf16",
         },
         {"method": "ppo", "model.train": "full", "method.critic_steps": 2, "hardware.path": "plain"},
+        {"curriculum.revisit": 0.5, "auxiliary.observation_loss": 0.5},
     ],
-    ids=["free text", "full", "bf16", "plain", "a critic's adapter", "a critic beside full"],
+    ids=["free text", "full", "bf16", "plain", "a critic's adapter", "a critic beside full", "both parts"],
 )
 def test_other_settings_resume(settings):
     assert_resumes(**settings)

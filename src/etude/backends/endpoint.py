@@ -93,6 +93,20 @@ class Endpoint:
             self._require_tools_shown(request, reply, completion)
         return reply
 
+    def logprobs(self, ids: Sequence[int]) -> list[float]:
+        """Of each token after those before it. The first has none, and gets 0."""
+        try:
+            answer = self._client.completions.create(
+                model=self._model, prompt=list(ids), max_tokens=1, echo=True, logprobs=1
+            )
+        except self._openai.APIError as error:
+            raise RunError(f"{self._url} did not score a prompt at /completions: {error}") from None
+        echoed = answer.choices[0].logprobs if answer.choices else None
+        found = (echoed and echoed.token_logprobs) or []
+        if len(found) < len(ids) or None in found[1 : len(ids)]:
+            raise RunError(f"{self._url} does not echo a prompt's log-probabilities, so it cannot teach.")
+        return [0.0, *found[1 : len(ids)]]
+
     def _find(self, model: str | None) -> str:
         try:
             served = [

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from etude.agents.settings import role_of
 from etude.collect.episode_builder import EpisodeBuilder, EpisodeOver
@@ -77,7 +78,7 @@ class RolloutPolicy:
         role = role_of(name, weights)
         temperature = self._setup.temperature if rollout.temperature is None else rollout.temperature
         request = Request(
-            hinted(turn.messages, rollout.hint),
+            hinted(turn.messages, self._hint),
             derive(rollout.seed, *rollout.branch, index),
             choices,
             max_tokens,
@@ -96,6 +97,11 @@ class RolloutPolicy:
             raise EpisodeOver
         self._record.answer(index, reply, request.role)
         return reply
+
+    @cached_property
+    def _hint(self) -> str:
+        hint, start = self._request.hint, self._record.start
+        return hint if isinstance(hint, str) else hint.for_opening(start.text if start else "")
 
     async def unrecorded(self, request: Request) -> Reply:
         with self._idle.waiting():

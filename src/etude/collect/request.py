@@ -6,6 +6,7 @@ from functools import cached_property
 
 from etude.agents.settings import AgentSettings, SpeakerWeights
 from etude.core.episode import Episode, Turn
+from etude.core.hints import Hints
 from etude.core.policy import ACTOR, WHOLE, Message, Truncation
 from etude.core.task import Task
 from etude.envs.runtime.hosts import EnvHost
@@ -31,7 +32,7 @@ class RolloutRequest:
     at: int = 0
     role: str = ACTOR
     temperature: float | None = None
-    hint: str = ""
+    hint: str | Hints = ""
     script: Callable[[Turn], str | None] | None = None
     bare: bool = False
     max_turns: int | None = None

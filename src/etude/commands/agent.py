@@ -17,6 +17,7 @@ from etude.config.resolve import resolve
 from etude.config.run_as_model import run_of
 from etude.config.sections import NO_ENV
 from etude.core.episode import Episode
+from etude.core.hints import Hints
 from etude.core.policy import Message, Sampler, Truncation
 from etude.core.task import Task
 from etude.envs.settings import ENVS
@@ -35,7 +36,8 @@ _SAMPLING = ("temperature", *Truncation._fields)
 class Agent:
     """What `etude.load` returns. It holds the model and the tools until `close`, or the end of a `with`."""
 
-    def __init__(self, recipe: Recipe, sampler: Sampler | None, stack: ExitStack) -> None:
+    def __init__(self, recipe: Recipe, sampler: Sampler | None, hints: Hints, stack: ExitStack) -> None:
+        self._hints = hints
         self._recipe, self._sampler = recipe, sampler
         self.temperature = recipe.eval.temperature
         self._runner = stack.enter_context(Runner(recipe.env, recipe.agent))
@@ -74,7 +76,11 @@ class Agent:
         settings = type(usual).parse({key: getattr(usual, key) for key in _SAMPLING} | sampling)
         seed = secrets.randbits(31) if seed is None else int(seed)
         return RolloutRequest(
-            _task_of(question, seed), seed, temperature=settings.temperature, truncation=settings.truncation
+            _task_of(question, seed),
+            seed,
+            temperature=settings.temperature,
+            hint=self._hints,
+            truncation=settings.truncation,
         )
 
     def play(self, requests: Sequence[RolloutRequest]) -> list[Episode]:
@@ -97,11 +103,13 @@ def load_agent(target: str | Path, checkpoint: str | int | None, overrides: RawS
             folder.check_model(recipe.model)
             with folder.reading(checkpoint) as saved:
                 sampler: Sampler | None = from_checkpoint(recipe, saved, progress)[0]
+                hints = Hints.saved_in(saved)
         else:
+            hints = Hints.saved_in(place)
             sampler = stack.enter_context(
                 sampler_of(recipe.model, recipe.hardware, progress, recipe.agent_roles())
             )
-        return Agent(recipe, sampler, stack.pop_all())
+        return Agent(recipe, sampler, hints, stack.pop_all())
 
 
 def _recipe_of(place: Path, folder: RunFolder | None, overrides: RawSettings, progress: Progress) -> Recipe:

@@ -12,6 +12,7 @@ from etude.config.recipe import Recipe
 from etude.config.references import TASK_KEYS
 from etude.config.resolve import resolve
 from etude.config.sections import parse_method
+from etude.core.hints import Hints
 from etude.core.policy import Sampler
 from etude.data.tasks.sources import Tasks, for_testing
 from etude.report.diagnosis.summary import Diagnosis, diagnose
@@ -70,7 +71,10 @@ def run_evaluation(
             opened = sampler_of(recipe.model, recipe.hardware, progress, recipe.agent_roles())
             sampler, engine = stack.enter_context(opened), None
         progress.activity("held-out tasks")
-        result, episodes = evaluate_policy(recipe, tasks, runner, sampler, step, progress.episodes, engine)
+        hints = Hints.saved_in(saved or Path(target))
+        result, episodes = evaluate_policy(
+            recipe, tasks, runner, sampler, step, progress.episodes, engine, hints
+        )
         result.require_scored()
         settings = repr([result.setup, result.episodes, recipe.eval.samples])
         file = out or kept_file(folder.path if folder else None, result.split, step, settings)

@@ -22,7 +22,7 @@ RawSettings = dict[str, Any]
 NAMED = ("model", "env", "agent", "method", "data", "judge", "callbacks")
 _OF_TRAINING = (
     *("out", "steps", "stages", "sinks", "method.", "data.", "checkpoint.", "stop.", "callbacks."),
-    *("eval.every", "env.max_failed_steps"),
+    *("curriculum.", "auxiliary.", "eval.every", "env.max_failed_steps"),
     *("hardware.learners", "hardware.shard", "hardware.rollout_workers"),
     *("hardware.address", "hardware.servers", "hardware.staleness"),
 )

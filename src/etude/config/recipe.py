@@ -11,7 +11,15 @@ from etude.collect.judge import JudgeSettings
 from etude.collect.scoring import Scorer
 from etude.config.held_out import EvalSettings, tasks_of
 from etude.config.raw import RawSettings
-from etude.config.sections import NO_ENV, CallbackSettings, CheckpointSettings, StopSettings
+from etude.config.sections import (
+    NO_ENV,
+    AuxiliarySettings,
+    CallbackSettings,
+    CheckpointSettings,
+    CurriculumSettings,
+    StopSettings,
+    parse_model,
+)
 from etude.core.fields import Holds, values_holding
 from etude.core.policy import ACTOR, FROZEN, REFERENCE
 from etude.core.settings import Settings
@@ -68,6 +76,8 @@ class Recipe(Settings):
     optim: OptimSettings = Field(
         description="The optimiser of every role. The rate is `method.learning_rate`"
     )
+    curriculum: CurriculumSettings = Field(description="Which training tasks are drawn, for any method")
+    auxiliary: AuxiliarySettings = Field(description="Losses beside the method's own")
     data: DataSettings = Field(description="Records to learn from. With them the method defaults to `sft`")
     judge: JudgeSettings = Field(
         description="A model that scores episodes, which gives the reward part `judge`"
@@ -113,10 +123,16 @@ class Recipe(Settings):
 
     def roles_of(self, method: Method) -> list[Role]:
         """The method's own, and the speakers', which learn as its actor does."""
-        roles = {role.name: role for role in method.roles()}
+        roles = {role.name: self._with_adapter_apart(role) for role in method.roles()}
         for name, speaker in self._speaker_roles().items():
             roles[name] = replace(roles[ACTOR], name=name, trained=name != FROZEN, speaker=speaker)
         return list(roles.values())
+
+    def _with_adapter_apart(self, role: Role) -> Role:
+        if not role.model or role.is_served or not (own := parse_model({"name": role.model})).adapter:
+            return role
+        shares_base = own.name == self.model.name and self.model.train != "full"
+        return replace(role, model=None if shares_base else own.name, adapter=own.adapter)
 
     def sampling_roles(self) -> list[Role]:
         """The roles that write replies."""

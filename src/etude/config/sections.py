@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from etude.agents.settings import AGENTS, AgentSettings
 from etude.collect.judge import JudgeSettings
@@ -31,6 +31,21 @@ DEFAULT_NAMES = {"agent": "history", "method": "gigpo"}
 NO_ENV = "none"
 _BUILT_IN: dict[str, type[Method]] = {**METHODS, OWN_LOOP: OwnLoop, RECORDED: RecordedMethod}
 _RENAMED = {"hidden": "privileged", "doubt": "first_token_penalty", "warmup": "critic_warmup"}
+
+
+class CurriculumSettings(Settings):
+    revisit: float = Field(
+        0.0,
+        ge=0,
+        lt=1,
+        description="The share of tasks that are earlier ones, drawn by p(1 - p) of their success",
+    )
+
+
+class AuxiliarySettings(Settings):
+    observation_loss: NonNegativeFloat = Field(
+        0.0, description="The weight of a further update in each step, on the tokens of the observations"
+    )
 
 
 class CheckpointSettings(Settings):
@@ -74,6 +89,8 @@ SECTIONS: dict[str, type[Settings]] = {
     "agent": AgentSettings,
     "method": Method,
     "optim": OptimSettings,
+    "curriculum": CurriculumSettings,
+    "auxiliary": AuxiliarySettings,
     "data": DataSettings,
     "judge": JudgeSettings,
     "eval": EvalSettings,

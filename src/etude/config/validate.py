@@ -20,6 +20,7 @@ def check_recipe(recipe: Recipe) -> None:
     if given.data and all(method.source == "env" for method in methods):
         raise UsageError(f"{recipe.method.name} does not read data. To imitate it first, set stages=sft.")
     _check_patience(recipe)
+    _check_parts(recipe)
     _check_critics(recipe)
     _check_scorer(recipe)
     _check_hardware(recipe)
@@ -32,6 +33,16 @@ def _check_patience(recipe: Recipe) -> None:
         raise UsageError("stop.patience counts evaluations, so it needs eval.every=N.")
     if recipe.stop.patience and not (recipe.has_env or recipe.data.validation):
         raise UsageError("stop.patience needs something to validate on: an env, or data.validation.")
+
+
+def _check_parts(recipe: Recipe) -> None:
+    if (recipe.curriculum.revisit or recipe.auxiliary.observation_loss) and not recipe.has_env:
+        raise UsageError("curriculum and auxiliary work on episodes that are played. Name an env=NAME.")
+    if recipe.curriculum.revisit and recipe.hardware.staleness:
+        raise UsageError(
+            f"{recipe.method.name} with curriculum.revisit draws tasks by the last step's outcomes, so it "
+            "cannot collect ahead. Set hardware.staleness=0."
+        )
 
 
 def _check_critics(recipe: Recipe) -> None:

@@ -26,7 +26,8 @@ class Role:
     `speaker` holds that speaker's own adapter. One that `samples` plays episodes, as the actor does.
 
     One with a `model` is that other model, such as a teacher. It is not trained, only scores turns, and must
-    have the actor's tokenizer.
+    have the actor's tokenizer. It may be a run or an adapter, which Etude moves to `adapter`: on the actor's
+    base model, that then shares its weights. It may also be an endpoint, which gives only `logprobs`.
     """
 
     name: str
@@ -37,13 +38,21 @@ class Role:
     speaker: str | None = None
     samples: bool = False
     model: str | None = None
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
-        if self.model and (self.trained or self.head or self.speaker or self.samples or self.name == ACTOR):
+        if (self.model or self.adapter) and (
+            self.trained or self.head or self.speaker or self.samples or self.name == ACTOR
+        ):
             raise UsageError(
                 f"The role {self.name!r} names a model of its own, which can only score turns. It needs "
                 "trained=False, and cannot be the actor, sample, or have a head or a speaker."
             )
+
+    @property
+    def is_served(self) -> bool:
+        """Whether its model is an endpoint."""
+        return "://" in (self.model or "")
 
     @property
     def has_body(self) -> bool:

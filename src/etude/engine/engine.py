@@ -59,7 +59,8 @@ class Engine:
         self.scoring = model.choices
         self.versions: Counter[str] = Counter()
         # Teachers come first, so that the actor's token budget counts the memory that they take.
-        self.backbones = {r.name: load_teacher(r, model, self.hardware, hardware) for r in roles if r.model}
+        teachers = [role for role in roles if role.model and not role.is_served]
+        self.backbones = {r.name: load_teacher(r, model, self.hardware, hardware) for r in teachers}
         bodies = [role for role in roles if role.has_body]
         own = self._load(model, hardware, bodies, seed, job, share)
         self.memory = own.memory

@@ -25,7 +25,7 @@ def load_teacher(
     role: Role, actor: ModelSettings, hardware: Hardware, settings: HardwareSettings
 ) -> Backbone:
     """It reads the actor's own ids, chat template included, and is whole on every rank."""
-    own = ModelSettings.parse({"name": role.model, "train": "full"}, "method")
+    own = ModelSettings.parse({"name": role.model, "adapter": role.adapter, "train": "full"}, "method")
     _require_same_tokens(role, own, actor)
     with loading(own) as source:
         model = load_language_model(own, hardware.dtype, hardware.device, source)

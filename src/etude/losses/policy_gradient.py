@@ -66,13 +66,48 @@ class Clipped:
         log_ratio = batch.logprob - batch.old_logprob
         if self.unit != "token":
             log_ratio = unit_mean(log_ratio, batch.unit)
-        ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+        ratio = _ratio(log_ratio)
         plain = -batch.advantage * ratio
         clipped = -batch.advantage * ratio.clamp(1 - self.low, 1 + self.high)
         loss = clipped.where(clipped > plain, plain)
         if self.dual:
             loss = loss.minimum(-batch.advantage * self.dual).where(batch.advantage < 0, loss)
         return loss, {"clip_share": clipped > plain}
+
+
+@dataclass(frozen=True)
+class ClippedWeight:
+    """CISPO's: REINFORCE, weighed by the ratio up to `1 + high`, through which no gradient flows."""
+
+    high: float
+    unit: Unit = "token"
+    clip_range = None
+
+    def acts_on(self, example: Example) -> bool:
+        return any(example.advantages)
+
+    def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        ratio = _ratio(batch.logprob.detach() - batch.old_logprob)
+        loss = -ratio.clamp(max=1 + self.high) * batch.advantage * batch.logprob
+        return loss, {"clip_share": ratio > 1 + self.high}
+
+
+@dataclass(frozen=True)
+class SoftGate:
+    """SAPO's: a sigmoid of the ratio with a slope of 1 at 1, and a temperature for each sign of advantage."""
+
+    positive: float
+    negative: float
+    unit: Unit = "token"
+    clip_range = None
+
+    def acts_on(self, example: Example) -> bool:
+        return any(example.advantages)
+
+    def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        tau = batch.advantage.new_full((), self.positive).where(batch.advantage > 0, self.negative)
+        gate = (tau * (_ratio(batch.logprob - batch.old_logprob) - 1)).sigmoid() * 4 / tau
+        return -batch.advantage * gate, {}
 
 
 @dataclass(frozen=True)
@@ -123,6 +158,10 @@ class PolicyLoss(Loss):
             metrics["kl"] = k3(batch.logprob, batch.reference_logprob)
             loss = loss + self.kl * metrics["kl"]
         return (batch.weight * loss).sum(), metrics
+
+
+def _ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 
 
 def k3(logprob: Tensor, other: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from etude.collect.request import RolloutRequest
 from etude.collect.rerender import TranscriptStep
 from etude.collect.scoring import lowest_twin
 from etude.core.episode import Episode, Turn, new_turn_id
+from etude.core.hints import Hints
 from etude.core.policy import ACTOR, REFERENCE, Reply, Request, Tokens, learner_of
 from etude.core.task import Task
 from etude.core.token_ids import Ids
@@ -28,7 +29,7 @@ Drawn = Sequence[tuple[int, Task]]
 
 
 class Context(Protocol):
-    """One step of a run. Only the roles, their optimisers, `state` and `buffer` outlive it."""
+    """One step of a run. Only the roles, their optimisers, `state`, `buffer` and `hints` outlive it."""
 
     #: The steps of this stage that are done.
     step: int
@@ -38,6 +39,8 @@ class Context(Protocol):
     state: dict[str, Any]
     #: Episodes to replay. It is checkpointed.
     buffer: list[Episode]
+    #: What is retrieved into the prompts of later episodes, also in evaluation and use. It is checkpointed.
+    hints: Hints
     #: Numbers to record with the step.
     metrics: dict[str, float | None]
     #: The records of `data` that the method can use.

@@ -58,6 +58,9 @@ Proposer = Annotated[Helper | None, Field(description="A model or an endpoint th
 SpareTurns = Annotated[
     NonNegativeInt, Field(description="A losing episode is cut to the teacher's length plus this")
 ]
+DivergenceBeta = Annotated[
+    Share, Field(description="0 is the forward KL, 1 the reverse KL, and between lies Jensen-Shannon")
+]
 Rollouts = Annotated[Count, Field(description="Monte Carlo rollouts that estimate each value")]
 
 

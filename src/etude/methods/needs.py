@@ -3,6 +3,7 @@
 A check gives None, or the rest of a sentence that begins with the method's name: the cause and a way out.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -175,6 +176,16 @@ def proposal_needs(privileged: str = "") -> list[Need]:
     )
     needs = [Need("tasks without answers", in_play=_refuses_proposals), shown]
     return [*needs, template_fields("privileged", privileged, proposed=True)] if privileged else needs
+
+
+def several_episodes(group_size: int, field: str) -> Need:
+    lack = f"compares a task's episodes for method.{field}, so it needs method.group_size=2 or more."
+    return _named("groups", lambda given: group_size > 1, lack)
+
+
+def states_task(pattern: str) -> Need:
+    lack = "finds no task in the first observation. Set method.task_pattern to where it stands."
+    return Need("a stated task", in_play=lambda p: None if re.search(pattern, p.opening.text) else lack)
 
 
 def not_expert(field: str) -> Need:

@@ -15,6 +15,7 @@ from etude.collect.scoring import Guided, Reader, best_episodes
 from etude.config.held_out import EvalSettings
 from etude.config.recipe import Recipe
 from etude.core.episode import Episode
+from etude.core.hints import Hints
 from etude.core.policy import WHOLE, Sampler
 from etude.core.task import Task
 from etude.data.tasks.questions import Questions, content_of
@@ -138,6 +139,7 @@ def evaluate_policy(
     step: int | None,
     on_progress: Callable[[int, int], None] = lambda finished, total: None,
     reader: Reader | None = None,
+    hints: Hints | None = None,
 ) -> tuple[Evaluation, list[Episode]]:
     """Seeds do not depend on the step, so two evaluations differ only by the weights.
 
@@ -148,7 +150,12 @@ def evaluate_policy(
     tries, scorer = recipe.eval.best_of, recipe.scorer
     requests = [
         RolloutRequest(
-            task, _seed(recipe.seed, task, n, again), n, n % samples, truncation=recipe.eval.truncation
+            task,
+            _seed(recipe.seed, task, n, again),
+            n,
+            n % samples,
+            hint=hints or "",
+            truncation=recipe.eval.truncation,
         )
         for n, task in enumerate(repeated)
         for again in range(tries if reader else 1)

@@ -66,7 +66,12 @@ class Findings:
         recent = [each["success"] for each in self._steps[-TIED_STEPS:] if each["success"] is not None]
         success = max(statistics.fmean(recent), recent[-1]) if recent else 0.0
         if not self._needs_differing_rewards(step):
-            if not step["updates"] and not step.get("critic_updates") and success < SOLVED:
+            if (
+                not step["updates"]
+                and not step.get("critic_updates")
+                and not step.get("episodes_kept")
+                and success < SOLVED
+            ):
                 yield (
                     "nothing",
                     "This step found nothing to learn from. If this lasts, begin with stages=sft.",

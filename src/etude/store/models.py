@@ -7,6 +7,7 @@ from pathlib import Path
 from etude.backends.endpoint import is_endpoint
 from etude.config.recipe import Recipe
 from etude.config.references import references_in
+from etude.config.run_as_model import adapter_of
 from etude.core.fields import Holds
 from etude.core.policy import EXPERT
 from etude.engine.model.hub import cached_snapshot, current_snapshot
@@ -57,7 +58,7 @@ def is_gone(name: str) -> bool:
 
 def _fingerprint(folder: Path | str) -> Identity:
     """Of the files that Transformers reads. It prefers safetensors."""
-    folder = Path(folder)
+    folder = Path(adapter_of(str(folder)))
     weights = next(filter(None, (list(folder.glob(pattern)) for pattern in _WEIGHTS)), list[Path]())
     beside = _OF_ADAPTER if all(file.name.startswith("adapter_") for file in weights) else _BESIDE
     files = {*weights, *(file for pattern in beside for file in folder.glob(pattern))}

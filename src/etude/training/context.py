@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from etude.backends.prompt_logprobs import served_logprobs
 from etude.collect.request import RolloutRequest
 from etude.collect.rerender import TranscriptStep
 from etude.core.episode import Episode, Turn, as_demonstration
@@ -26,6 +27,7 @@ from etude.engine.training.learner import UpdateReport
 from etude.methods.context import Context
 from etude.report.metrics import mean
 from etude.training.annotations import Annotations
+from etude.training.curriculum import after_playing, revisited
 from etude.training.state import StageResources, TrainerState
 from etude.utils.errors import EtudeError, RunError, UsageError
 from etude.utils.seeds import derive
@@ -62,6 +64,9 @@ class StepContext(Context):
         self.agent_settings = stage.recipe.agent.arguments()
         self.min_minibatch = stage.optim.min_minibatch
         self.state, self.buffer = copy.deepcopy(position.method), list(buffer)
+        self.hints = position.hints
+        # By group, the position of its task in the run's order of tasks.
+        self._drawn: dict[int, int] = {}
         self.data = stage.records.items if stage.records else ()
         self.metrics = {}
         self.staleness = 0
@@ -107,6 +112,8 @@ class StepContext(Context):
             gap=self._gap if gap is None else gap,
             versions=dict(self._engine.versions),
             method=state,
+            curriculum=after_playing(self._position.curriculum, self._drawn, self.played),
+            hints=self.hints,
             trained=sorted({*self._position.trained, *self.updated}),
         )
 
@@ -115,7 +122,20 @@ class StepContext(Context):
             raise UsageError("There is no environment to play in. Name one with env=NAME.")
         places = range(self._tasks_drawn, self._tasks_drawn + count)
         self._tasks_drawn += count
-        return [(place, self._stage.tasks.training(place, self._stage.recipe.seed)) for place in places]
+        positions = dict(zip(places, places, strict=True))
+        if share := self._stage.recipe.curriculum.revisit:
+            rng = self.rng("curriculum", places.start)
+            known = {
+                key: own
+                for key, own in self._position.curriculum.items()
+                if int(key) not in self._drawn.values()
+            }
+            positions |= zip(places, revisited(known, int(share * count + rng.random()), rng), strict=False)
+            self._drawn |= positions
+        return [
+            (place, self._stage.tasks.training(at, self._stage.recipe.seed))
+            for place, at in positions.items()
+        ]
 
     def records(self, count: int, extra: bool = False) -> list[Record]:
         which, source = (1, self._stage.extra_records) if extra else (0, self._stage.records)
@@ -134,6 +154,8 @@ class StepContext(Context):
             episodes = list(map(as_demonstration, self._stage.runner.play(requests, self._helper(teacher))))
         else:
             sampler = self._sampler()
+            if self.hints.texts:
+                requests = [replace(request, hint=request.hint or self.hints) for request in requests]
             episodes = self._stage.runner.play(
                 requests, sampler, on_progress=lambda n: self._on_progress(n, len(requests))
             )
@@ -187,6 +209,8 @@ class StepContext(Context):
         return self._engine.prompt(turn)
 
     def logprobs(self, role: str, turns: Sequence[Tokens]) -> list[list[float]]:
+        if (found := self._stage.roles.get(role)) and found.model and found.is_served:
+            return served_logprobs(found.model, turns)
         return self._by_speaker(self._learners.logprobs, role, turns)
 
     def top_k(self, role: str, turns: Sequence[Tokens], k: int) -> list[TopK]:
@@ -259,6 +283,7 @@ class StepContext(Context):
     ) -> list[T]:
         """What `read` gives each turn. The actor is whoever spoke."""
         self._require(role, "without a head", lambda found: not found.head)
+        self._require(role, "that is loaded here", lambda found: not found.is_served)
         if role != ACTOR:
             return read(role, turns)
         names = sorted({turn.learner for turn in turns})

@@ -176,7 +176,9 @@ class Session:
         engine.runner.forget()
         setting = (self._recipe, self._tasks, self._runner, self._trainer.samplers.present())
         with engine.critics.apart():
-            result, episodes = evaluate_policy(*setting, self._step, self._progress.episodes, engine)
+            result, episodes = evaluate_policy(
+                *setting, self._step, self._progress.episodes, engine, self._trainer.position.hints
+            )
         if not self._step:
             result.require_scored()
             if all(turn.choices for episode in episodes for turn in episode.turns):

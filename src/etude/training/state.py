@@ -6,19 +6,22 @@ from typing import Any
 
 from etude.collect.runner import Runner
 from etude.config.recipe import Recipe
+from etude.core.hints import Hints
 from etude.core.policy import Sampler
 from etude.core.update import Role
 from etude.data.chats.records import Record
 from etude.data.tasks.sources import EpochSampler, Tasks
 from etude.distributed.rollout_client import RolloutClient
 from etude.engine.settings import OptimSettings
+from etude.training.curriculum import Counts
 
 
 @dataclass(frozen=True)
 class TrainerState:
     """With the weights, the optimiser and the buffer, this is a run's whole state between two steps.
 
-    `trained` names the roles that have had an update of their own.
+    `trained` names the roles that have had an update of their own. `curriculum` has the outcomes of the tasks
+    that may be drawn again. `hints` are saved apart, since an evaluation needs them too.
     """
 
     step: int = 0
@@ -28,6 +31,8 @@ class TrainerState:
     versions: dict[str, int] = field(default_factory=dict)
     method: dict[str, Any] = field(default_factory=dict)
     trained: Sequence[str] = ()
+    curriculum: Counts = field(default_factory=dict)
+    hints: Hints = field(default_factory=Hints)
 
 
 @dataclass(frozen=True)

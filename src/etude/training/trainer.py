@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from etude.collect.runner import Runner
 from etude.config.recipe import Recipe
 from etude.core.episode import Episode
+from etude.core.hints import Hints
 from etude.core.policy import ACTOR, REFERENCE, Sampler
 from etude.data.episodes.files import read_episode_file, write_episodes
 from etude.data.tasks.sources import EpochSampler, Tasks
@@ -21,12 +22,13 @@ from etude.distributed.rollout_client import RolloutClient
 from etude.engine.forward.replay_log import ReplayLog
 from etude.engine.parallel.ranks import Ranks
 from etude.engine.training.learner import Learner
-from etude.report.metrics import outcomes, own_metrics, sampling_metrics, update_metrics
+from etude.report.metrics import mean, outcomes, own_metrics, sampling_metrics, update_metrics
 from etude.report.record_scores import score_records
 from etude.setup.stage_data import StageData
 from etude.training.async_rollouts import AsyncRollouts
 from etude.training.context import StepContext
 from etude.training.learning_rates import RATES, with_default_rate
+from etude.training.observation_loss import predict_observations
 from etude.training.speakers import follow_actor
 from etude.training.state import StageResources, TrainerState
 from etude.utils import files
@@ -109,7 +111,14 @@ class Trainer:
         """End the step and return its metrics."""
         ctx = self.context
         ctx.begin_learning()
-        updates = update_metrics(ctx.reports)
+        updates_of_method = len(ctx.reports)
+        if weight := self._recipe.auxiliary.observation_loss:
+            predict_observations(ctx, ctx.recorded, weight)
+            losses = (
+                report.metrics.get("observation_loss", ()) for report in ctx.reports[updates_of_method:]
+            )
+            ctx.metrics["observation_loss"] = mean(value for own in losses for value in own)
+        updates = update_metrics(ctx.reports[:updates_of_method])
         if updates["gap"] is None:
             updates["gap"] = ctx.measure_gap()
         if not ctx.played:
@@ -162,13 +171,15 @@ class Trainer:
 
     def save(self, folder: Path) -> None:
         self._learners.save(folder)
-        (folder / "state.json").write_text(json.dumps(asdict(self.position), indent=2))
+        state = {key: value for key, value in vars(self.position).items() if key != "hints"}
+        (folder / "state.json").write_text(json.dumps(state, indent=2))
+        self.position.hints.save(folder)
         if self._kept:
             write_episodes(folder / "buffer.parquet", self._kept, self.position.step)
         (folder / "cache.json").write_text(json.dumps(self._replay_log, separators=(",", ":")))
 
     def load(self, folder: Path) -> None:
-        self.position = TrainerState(**files.read_json(folder / "state.json"))
+        self.position = TrainerState(**files.read_json(folder / "state.json"), hints=Hints.saved_in(folder))
         self._enter(self._stage_of(self.position.step + 1)[0])
         self._learners.load(folder, self.position.versions)
         self._replay_log = _read_replay_log(folder / "cache.json")

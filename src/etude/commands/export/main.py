@@ -14,6 +14,7 @@ from etude.commands.export.portable import copy_code, portable
 from etude.config import raw
 from etude.config.raw import RawSettings
 from etude.core.constraint import Tool
+from etude.core.hints import Hints
 from etude.core.policy import ACTOR
 from etude.core.settings import Settings
 from etude.core.update import Role
@@ -38,6 +39,7 @@ _UNDER = {
     "regex": "match a regular expression",
     "schema": "fit a JSON schema",
 }
+_WITH_HINTS = "Its prompts begin with texts from hints.json, which only etude.load and etude eval retrieve."
 _WITH_TOOLS = (
     "This policy was trained with tools, which etude.json lists. Prompt it with the export's own chat "
     "template, as in tokenizer.apply_chat_template(messages, tools=tools), and the system prompt of training."
@@ -108,6 +110,8 @@ def run_export(
                 )
             else:
                 chat = write(staging, merge=options.merge, precision=precision)
+            (hints := Hints.saved_in(saved)).save(staging)
+            advice += [_WITH_HINTS] if hints.texts else []
             notes["tools"] = tools and chat.renderer.template.as_given(tools)
             (staging / "etude.json").write_text(json.dumps(notes, indent=2), encoding="utf-8")
             advice += chat.images.advice if chat.images else []

@@ -60,7 +60,8 @@ class MemoryEstimate:
             "optimiser": (4 + 8 * trained) * (self.parameters // ranks if self._full else self._adapter),
             "activations": per_token * (self.pack_tokens + self.longest_turn) + 12 * CHUNK_ROWS * vocabulary,
         }
-        if teachers := [ModelSettings.parse({"name": role.model}, "method") for role in roles if role.model]:
+        named = [role.model for role in roles if role.model and not role.is_served]
+        if teachers := [ModelSettings.parse({"name": name}, "method") for name in named]:
             parts["weights"] += self._width * sum(count_parameters(load_config(t), t) for t in teachers)
         cache = self.cache_beside(parts, "both" if samples else "learning", frozen)
         if self.on_gpu:

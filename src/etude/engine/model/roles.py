@@ -105,6 +105,8 @@ class Adapters:
         self._base_revision = snapshot.name if snapshot else None
         self._speakers = {role.speaker: role.name for role in roles if role.speaker and role.trained}
         # Without a starting adapter, an untrained role is the bare model.
+        teachers = {role.name: role.adapter for role in roles if role.adapter}
+        roles = [role for role in roles if not role.adapter]
         self._bare = {role.name for role in roles if not role.trained and not settings.adapter}
         others = [role.name for role in roles if role.name != ACTOR and role.name not in self._bare]
         if settings.adapter:
@@ -120,6 +122,9 @@ class Adapters:
             for name in others:
                 self._peft.add_adapter(name, copy.deepcopy(config))
         self.trained = {role.name: self._weights_of(role.name) for role in roles if role.trained}
+        for name, folder in teachers.items():
+            self._peft.load_adapter(folder, name)
+        self._adapted = [*self.trained.values(), *map(self._weights_of, teachers)]
         self._peft.set_adapter(ACTOR)
         self._peft.eval()
 
@@ -150,7 +155,7 @@ class Adapters:
     def frozen_layers(self) -> int:
         layers = decoder_layers(self._model)
         depth = {id(weight): n for n, layer in enumerate(layers) for weight in layer.parameters()}
-        return min(depth.get(id(w), 0) for weights in self.trained.values() for w in weights.values())
+        return min(depth.get(id(w), 0) for weights in self._adapted for w in weights.values())
 
     def merged(self) -> PreTrainedModel:
         return self._peft.merge_and_unload(adapter_names=[ACTOR])

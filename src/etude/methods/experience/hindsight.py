@@ -1,0 +1,104 @@
+import re
+from dataclasses import replace
+from typing import ClassVar
+
+from pydantic import Field, field_validator
+
+from etude.collect.questions import question
+from etude.collect.rerender import steps_of
+from etude.core.episode import Episode, learnable
+from etude.core.fields import Helper
+from etude.methods.context import Context
+from etude.methods.fields import Count, TasksPerStep
+from etude.methods.needs import ONE_CALL, Need, states_task
+from etude.methods.parts.asking import choose, write
+from etude.methods.parts.supervised import Supervised, Turns, imitate
+
+_NAME = "Write the task that these steps carry out, in the form of the example, and nothing else."
+_JUDGE = "Do these steps carry out the task, with none wasted?"
+_HIDDEN = "(the task)"
+TASK_TOKENS = 64
+
+
+class Hindsight(Supervised):
+    """Explores, has a helper name the task that each stretch carried out, and imitates it under that task.
+
+    Murty et al., 2024 (NNetNav): https://arxiv.org/abs/2410.02907. Su et al., 2025 (Learn-by-interact):
+    https://arxiv.org/abs/2501.10893
+
+    After every `every` steps of an episode, the `helper` names a task for the steps so far and judges whether
+    they carry it out. At its first refusal the rest of the episode is dropped. The new task replaces the old
+    one wherever an observation states it. No reward is read.
+
+    Departures: the model explores under a training task, where NNetNav gives it a persona, and pruning saves
+    questions but no steps. Stretches begin at the start, where Learn-by-interact takes them all. The helper
+    reads observations, and not summaries of what changed. No reasoning is written afterwards.
+    """
+
+    imitates: ClassVar[bool] = True
+
+    tasks_per_step: TasksPerStep = 32
+    minibatches: Count = 8
+    helper: Helper = Field(description="A model or an endpoint that names and judges tasks")
+    task_pattern: str = Field(
+        r"(?s)(.+)", description="A regular expression whose group is the task, within the first observation"
+    )
+    every: Count = Field(4, description="Steps between two namings")
+
+    @field_validator("task_pattern")
+    @classmethod
+    def _has_one_group(cls, pattern: str) -> str:
+        try:
+            if re.compile(pattern).groups == 1:
+                return pattern
+        except re.error as error:
+            raise ValueError(str(error)) from None
+        raise ValueError("it needs exactly one group in round brackets")
+
+    def needs(self, has_data: bool) -> list[Need]:
+        return [*super().needs(has_data), ONE_CALL, states_task(self.task_pattern)]
+
+    def collect(self, ctx: Context) -> list[Episode]:
+        return ctx.rollout(self.tasks_per_step)
+
+    def learn(self, ctx: Context, episodes: list[Episode]) -> None:
+        stated = ((e, re.search(self.task_pattern, e.start.text)) for e in learnable(episodes) if e.start)
+        going, end = [(e, found[1]) for e, found in stated if found and found[1] and e.steps], 0
+        taught: list[Turns] = []
+        while going:
+            end += self.every
+            steps = [_steps(episode, old, end) for episode, old in going]
+            asked = [
+                question(_NAME, {"example": old, "steps": own})
+                for (_, old), own in zip(going, steps, strict=True)
+            ]
+            tasks = write(ctx, self.helper, asked, TASK_TOKENS)
+            claims = [
+                question(_JUDGE, {"task": new, "steps": own}) for new, own in zip(tasks, steps, strict=True)
+            ]
+            verdicts = choose(ctx, self.helper, [(claim, ("yes", "no")) for claim in claims])
+            kept = [
+                (*own, new)
+                for own, new, said in zip(going, tasks, verdicts, strict=True)
+                if new and said == "yes"
+            ]
+            taught += [_relabelled(ctx, episode, old, new, end) for episode, old, new in kept]
+            going = [(episode, old) for episode, old, _ in kept if len(episode.steps) > end]
+        ctx.metrics["episodes_kept"] = len(taught)
+        imitate(self, ctx, taught)
+
+
+def _steps(episode: Episode, task: str, end: int) -> list[str]:
+    """Observations and actions in turn, without the task that was set."""
+    assert episode.start
+    told = [episode.start.text.replace(task, _HIDDEN)]
+    for action, step in episode.steps[:end]:
+        told += [action, step.observation.text.replace(task, _HIDDEN)]
+    return told
+
+
+def _relabelled(ctx: Context, episode: Episode, old: str, new: str, end: int) -> Turns:
+    steps = [
+        (replace(seen, text=seen.text.replace(old, new)), turn) for seen, turn in steps_of(episode)[:end]
+    ]
+    return ctx.rerender(episode, steps)
