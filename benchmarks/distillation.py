@@ -2,8 +2,8 @@
 
     python -m benchmarks.distillation FOLDER [--seeds 0 1 2] [--teacher adapter]
 
-GiGPO plays 2,048 episodes. The student then gets half of that processor time, its teacher's passes included.
-Training the teacher is not counted: `adapter` is GiGPO's on another seed after 4,096 episodes, and `360M` has
+GiGPO plays 4,096 episodes. The student then gets half of that processor time, its teacher's passes included.
+Training the teacher is not counted: `adapter` is GiGPO's on another seed after 8,192 episodes, and `360M` has
 imitated the expert. Results that FOLDER already holds are not made again.
 """
 
@@ -23,7 +23,7 @@ from etude.config.resolve import resolve
 from etude.training.trainer import Trainer
 from etude.utils.files import atomically
 
-GIGPO_STEPS = 32
+GIGPO_STEPS = 64
 TEACHERS = {
     "adapter": ({"method": "gigpo"}, 2 * GIGPO_STEPS),
     "360M": (

@@ -47,10 +47,16 @@ def visit(page: Page, run: Path) -> dict[str, float]:
         page.click(".tabs button", "Episodes")
         page.wait(".episode")
         times["And then an episode"] = time.perf_counter() - started
-        started = time.perf_counter()
-        page.enter("text", "a text that is nowhere")
-        page.wait(".finder p", lambda found: "No episode" in found[0], seconds=120)
-        return {**times, "A search of every episode's text": time.perf_counter() - started}
+        times["A search at once, while the texts are indexed"] = search(page, "a text that is nowhere")
+        return {**times, "A later search": search(page, "another that is nowhere")}
+
+
+def search(page: Page, text: str) -> float:
+    """Through every episode's text."""
+    started = time.perf_counter()
+    page.enter("text", text)
+    page.wait(".finder p", lambda found: "No episode" in str(found), seconds=120)
+    return time.perf_counter() - started
 
 
 def main() -> None:

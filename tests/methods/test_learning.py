@@ -57,7 +57,7 @@ OWN = {
     "optima": {"method.min_reward": 0.5},
     "memagent": {"env.document": True},
     "self_examples": {"method.examples": 1},
-    "self_distill": {"method.feedback": False},
+    "self_distill": {"method.feedback": False, "steps": 50},
     "agile": {"env.name": Hint, "steps": 60},
     # A tiny model cannot write even the helper's one sentence.
     "plan_and_act": {"agent.pattern": r"Be careful\."},

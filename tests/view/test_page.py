@@ -16,6 +16,7 @@ from selenium.webdriver import ActionChains, Keys
 from toys import Cue
 
 import etude
+from etude.data.episodes.files import write_episodes
 
 CUE = {"env.name": f"{TOYS}:Cue", "env.isolate": False, "eval.episodes": 12}
 
@@ -86,6 +87,18 @@ def test_two_runs_and_a_kept_evaluation_can_be_set_against_each_other(home, page
         (option,) = [each for each in menu.find_elements("tag name", "option") if each.text == "b, step 0"]
         page.enter("against", option.get_attribute("value"))
         assert page.wait(".differences .sides h2")[0].startswith("b · ")
+
+
+def test_the_lines_that_a_prompt_shares_with_the_one_before_are_folded(page):
+    prompts = [f"A\nlong\nopening\n{MARKUP}\nseen {n}" for n in range(2)]
+    turns = [
+        etude.Turn(messages=({"role": "user", "content": text},), reply=etude.Reply("go")) for text in prompts
+    ]
+    write_episodes(Path("one.parquet"), [etude.Episode(task=etude.Task("t"), turns=tuple(turns))], 0)
+    with viewing("one.parquet") as url:
+        page.open(f"{url}#episodes")
+        assert page.wait(".text details") == [f"4 lines as beforeA\nlong\nopening\n{MARKUP}"]
+        assert page.texts(".message .text")[0] == prompts[0]
 
 
 def test_a_file_of_chats_opens_and_shows_no_outcome_that_it_lacks(page):

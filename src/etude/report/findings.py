@@ -84,7 +84,8 @@ class Findings:
                 yield (
                     "tied",
                     f"No learning signal: every group tied. If this lasts, raise {explore}, {size} or "
-                    "env.max_turns, or reward partial progress.",
+                    "env.max_turns, or reward partial progress. With an expert, try method=dagger, and with "
+                    "a model that can do the task, method=distill.",
                 )
             elif not self._had_signal:
                 yield (

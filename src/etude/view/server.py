@@ -5,7 +5,8 @@ address. A cookie would also go to whoever listens on another port.
 """
 
 import secrets
-from contextlib import AbstractContextManager
+import threading
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 
 from starlette.applications import Starlette
@@ -51,9 +52,11 @@ class Viewer(AbstractContextManager["Viewer"]):
         self._listener, self._token = listen("127.0.0.1", port), secrets.token_hex(24)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/?token={self._token}"
         self._sources, self._index = sources, TextIndex()
+        self._closed = threading.Event()
+        self._indexing = threading.Thread(target=self._index_runs, name="etude-index")
         routes = [
             Route("/", lambda _: HTMLResponse(document())),
-            Route("/api/runs", lambda _: json_response(sources.overviews())),
+            Route("/api/runs", self._runs),
             Route("/api/stamps", lambda _: json_response(sources.stamps())),
             Route("/api/episodes", self._episodes),
             Route("/api/group", self._group),
@@ -64,6 +67,9 @@ class Viewer(AbstractContextManager["Viewer"]):
         self._server = server_for(app)
 
     def __exit__(self, *error: object) -> None:
+        self._closed.set()
+        if self._indexing.is_alive():
+            self._indexing.join()
         self._listener.close()
 
     def serve_forever(self) -> None:
@@ -87,6 +93,18 @@ class Viewer(AbstractContextManager["Viewer"]):
                     {"error": describe(error)}, 404 if isinstance(error, EtudeError) else 500
                 )
         response.headers.update(_HEADERS)
+        return response
+
+    def _index_runs(self) -> None:
+        for source in self._sources.present().values():
+            with suppress(EtudeError, OSError):
+                self._index.fill(reversed(source.tables("train").values()), self._closed)
+
+    def _runs(self, request: Request) -> Response:
+        """The texts are indexed once the page has what it shows first."""
+        response = json_response(self._sources.overviews())
+        with suppress(RuntimeError):  # It has begun already.
+            self._indexing.start()
         return response
 
     def _episodes(self, request: Request) -> Response:

@@ -2,7 +2,8 @@
 
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from etude.data.episodes.outlines import Parquet, read_columns
+from etude.utils.errors import RunError
 from etude.view.overview import file_stamp
 
 MAX_INDEX_CHARACTERS = 2**28
@@ -61,8 +63,17 @@ class TextIndex:
         self._characters, self._lock = 0, threading.Lock()
 
     def may_hold(self, text: str, table: Parquet) -> bool:
-        if not isinstance(table, Path):
-            return True
+        return not isinstance(table, Path) or text.lower() in self._texts_of(table)
+
+    def fill(self, tables: Iterable[Parquet], stop: threading.Event) -> None:
+        """Reads them before any search asks, for as long as there is room."""
+        for table in tables:
+            if stop.is_set() or self._characters > MAX_INDEX_CHARACTERS / 2:
+                return
+            with suppress(RunError, OSError, ValueError):  # A search will name it.
+                self.may_hold("", table)
+
+    def _texts_of(self, table: Path) -> str:
         now, (then, texts) = file_stamp(table), self._texts.get(table, ("", ""))
         if now != then:
             texts = "\0".join(_distinct_texts(read_columns(table, _COLUMNS))).lower()
@@ -70,7 +81,7 @@ class TextIndex:
                 if self._characters + len(texts) <= MAX_INDEX_CHARACTERS:
                     self._texts[table] = now, texts
                     self._characters += len(texts)
-        return text.lower() in texts
+        return texts
 
 
 def _distinct_texts(table: pa.Table) -> list[str]:

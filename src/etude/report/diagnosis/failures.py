@@ -28,8 +28,7 @@ KINDS = {
     ),
     "circles": (
         "Went in circles",
-        "It returns to what it has tried. Show it its earlier actions (agent=history, or agent.notes), or "
-        "imitate an expert that keeps an order.",
+        "Show it its earlier actions (agent=history or agent.notes), or imitate an orderly expert.",
     ),
     "cut": ("A reply was cut off", "Raise agent.max_tokens."),
     "context": ("Filled the context", "Try agent=window, or shorter observations."),

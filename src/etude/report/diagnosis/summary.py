@@ -17,7 +17,7 @@ from etude.utils.errors import RunError
 from etude.utils.text import one_line
 
 # The terminal shows at most this many of the fields that were not asked for, and of tasks in a list.
-_FIELDS, _TASKS = 2, 5
+_FIELDS, _TASKS = 2, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ def describe_diagnosis(diagnosis: Diagnosis) -> list[str]:
     for group in diagnosis.failures:
         lines += [
             f"{group.count:>6}  {group.title}",
-            f"        Task {one_line(group.task, 60)}: {one_line(group.example, 500)}",
+            f"        Task {one_line(group.task, 120)}: {one_line(group.example, 500)}",
             f"        Try: {group.advice}",
         ]
     if diagnosis.task_map:
@@ -93,14 +93,14 @@ def _of_values(values: Sequence[ValueSuccess]) -> Iterator[str]:
 def _of_map(found: TaskMap) -> Iterator[str]:
     yield f"Tasks over {len(found.steps)} evaluations, from step {found.steps[0]} to {found.steps[-1]}"
     for status, count in found.counts.items():
-        named = [one_line(task.task, 30) for task in found.tasks if task.status == status][:_TASKS]
+        named = [one_line(task.task, 120) for task in found.tasks if task.status == status][:_TASKS]
         yield f"{count:>6}  {status}: {', '.join(named)}{', …' if count > _TASKS else ''}"
 
 
 def _of_differences(found: Differences) -> Iterator[str]:
     yield f"Of {found.paired_tasks} tasks in common, {found.better} went better and {found.worse} worse"
     for each in found.tasks[: min(found.worse, _TASKS)] + found.tasks[found.worse :][-_TASKS:]:
-        yield f"  Task {one_line(each.task, 60)}, from turn {each.shared_turns + 1}"
+        yield f"  Task {one_line(each.task, 120)}, from turn {each.shared_turns + 1}"
         for name, side in (("this", each.ours), ("other", each.theirs)):
             reply = "(it had ended)" if side.reply is None else one_line(side.reply, 200)
             yield f"    {name:<5} {side.success:>4.0%}  {reply}"

@@ -2,6 +2,7 @@
 
 // Past this many turns, all but a few at either end are folded.
 const [LONG_EPISODE, UNFOLDED] = [12, 4];
+const LEAST_FOLDED_LINES = 3;
 // Only pictures that the episode itself holds, and none that can carry a script.
 const PICTURE = /^data:image\/(png|jpeg|gif|webp);base64,[\w+/=]+$/;
 
@@ -39,16 +40,28 @@ function tokens(turn) {
   });
 }
 
-const said = (turn) => JSON.stringify([news(turn).at(-1), turn.reply]);
+// The lines of the last thing that a turn was shown, if that is plain text.
+function lastLines(turn) {
+  const text = turn?.messages.at(-1)?.content;
+  return typeof text === "string" ? text.split("\n") : [];
+}
+
+// A new prompt often begins as the one before did, and those lines are folded.
+function messageText(message, turn, before) {
+  const [lines, earlier] = [lastLines(turn), lastLines(before)];
+  const same = message === turn.messages.at(-1) ? lines.findIndex((line, n) => line !== earlier[n] || n === lines.length - 1) : 0;
+  if (same < LEAST_FOLDED_LINES) return content(message);
+  return [h("details.quiet", h("summary.small", `${same} lines as before`), lines.slice(0, same).join("\n")), lines.slice(same).join("\n").trimStart()];
+}
 
 function turnView(turn, index, turns) {
-  const earlier = turns.findIndex((other) => other.reply === turn.reply && said(other) === said(turn));
+  const earlier = turns.findIndex((other) => other.reply === turn.reply && lastLines(other).at(-1) === lastLines(turn).at(-1));
   const value = turn.notes?.value ?? null;
   const kept = turn.kept ? `, keeping ${counted(turn.kept, "message")}` : "";
   return h(
     ".turn",
     index > 0 && !turn.continues && h("p.quiet.small.fresh", `New prompt${kept}`),
-    news(turn).map((message) => h(".message", h("span.role", message.role), h(".text", content(message)))),
+    news(turn).map((message) => h(".message", h("span.role", message.role), h(".text", messageText(message, turn, turns[index - 1])))),
     h(
       ".message.reply",
       h("span.role", turn.speaker || `turn ${index + 1}`),

@@ -45,6 +45,6 @@ function subtree(forks, depth, open) {
 }
 
 function treeView(run, group, open) {
-  const note = `${group.length} episodes of ${group[0].task_id} in ${run.name}. Where they part, the best branch comes first. Numbers are means over a branch.`;
+  const note = `${counted(group.length, "episode")} of ${group[0].task_id} in ${run.name}. Where they part, the best branch comes first. Numbers are means over a branch.`;
   return [h("p.quiet.small", note), subtree(branches(group, 0), 0, open)];
 }
