@@ -112,6 +112,7 @@ def train(out, method, world, agent, **more):
 
 def outcome(number, loaded):
     """Two steps, since several methods do something else in their first."""
+    school.teacher_of_cue()  # Making it loads a model.
     loaded.clear()
     try:
         steps = train(f"run{number}", *drawn(number))
@@ -220,5 +221,7 @@ def test_whatever_is_listed_as_a_need_is_asked_for(need, cause, loaded):
     needy = [entry.name for entry in entries("methods") if need in entry.needs]
     for method in needy:
         with school.settings_for(method, None) as needed, pytest.raises(etude.UsageError, match=cause):
+            loaded.clear()  # Preparing a teacher loads one.
             etude.train(**small_run("run", method=method, **{k: v for k, v in needed.items() if k != need}))
-    assert needy and not loaded
+        assert not loaded
+    assert needy

@@ -35,6 +35,8 @@ def test_paths_in_a_recipe_start_from_its_folder(encoding, tmp_path):
 
 # What a method cannot do without: another model, or a file.
 NEEDS = {
+    "distill": ["method.teacher=m"],
+    "hindsight": ["method.helper=m"],
     "fireact": ["method.teacher=other/model"],
     "agenttuning": ["method.general=chat.jsonl"],
     "atlas": ["method.helper=other/model"],
