@@ -1,6 +1,7 @@
 """The mechanism of each method and part that makes the most of rare successes, and of two losses."""
 
 import random
+from dataclasses import astuple
 
 import pytest
 import school
@@ -11,6 +12,8 @@ from toys import Cue, Dice, Echo
 
 import etude
 from etude.core.policy import ACTOR
+from etude.envs.alfworld.achievements import Achievements
+from etude.envs.alfworld.expert import Expert
 from etude.losses import Clipped, ClippedWeight, SoftGate
 from etude.training.curriculum import learnability, revisited
 from tests.methods.test_distillation import batch
@@ -212,3 +215,64 @@ def test_the_observation_loss_trains_exactly_the_observations_tokens(method, age
     )
     assert sum(e.weight * len(e.tokens.decisions) for e in last.examples) == pytest.approx(0.5)
     assert first["updates"] == len(own) and trainer.metrics["observation_loss"] < first["observation_loss"]
+
+
+class Corridor(etude.Env):
+    """Each `go` shows a room. Taking what lies there achieves it, and the task that was set cannot be won."""
+
+    ROOMS = {"a": "hat", "b": "key and much else besides", "c": "nothing"}  # noqa: RUF012
+
+    def reset(self, task):
+        self.room = "c"
+        return etude.Observation("Task: get moon", ["wait", *(f"go {room}" for room in self.ROOMS)])
+
+    def step(self, action):
+        self.room = action[3:] if action.startswith("go") else self.room
+        taking = ["take"] if self.room == "a" else []
+        seen = etude.Observation(
+            self.ROOMS[self.room], ["wait", *(f"go {room}" for room in self.ROOMS), *taking]
+        )
+        return etude.Step(seen, achieved={"get": "get hat"} if action == "take" else {})
+
+
+@pytest.mark.parametrize("random_turns", [None, 40], ids=["the model explores", "at random"])
+def test_gcsl_imitates_the_shortest_way_to_what_was_achieved_under_that_task(random_turns):
+    own = {"task_pattern": "Task: (.*)", "tasks_per_step": 8, "random_turns": random_turns}
+    with stepping("gcsl", **{"env.name": Corridor}, **{f"method.{k}": v for k, v in own.items()}) as trainer:
+        episodes, made = trainer.watch_step()
+    assert len(episodes) == (0 if random_turns else 8) and not any(episode.success for episode in episodes)
+    opening = "<|user|>Task: get hat<|end|>\n<|assistant|>"
+    assert set(texts(trainer, made)) == {
+        (opening, "go a"),
+        (f"{opening}go a<|end|>\n<|user|>hat<|end|>\n<|assistant|>", "take"),
+    }
+
+
+def test_gcsls_detours_are_vain_searches_that_never_show_what_is_sought():
+    own = {"task_pattern": "Task: (.*)", "tasks_per_step": 16, "random_turns": 60, "detours": 2}
+    with stepping("gcsl", **{"env.name": Corridor}, **{f"method.{k}": v for k, v in own.items()}) as trainer:
+        taught = texts(trainer, trainer.watch_step()[1])
+    assert {reply for _, reply in taught} == {"go a", "go b", "go c", "take"}
+    assert all((reply == "take") == ("|>hat<|" in prompt) for prompt, reply in taught)
+
+
+def test_alfworld_names_what_a_player_happened_to_do_in_words_that_its_tasks_use():
+    answers = [
+        ("You pick up the mug 2 from the shelf 1.", None),
+        ("You move the mug 2 to the shelf 3.", None),
+        ("You turn on the desklamp 1.", None),
+        ("You pick up the mug 2 from the shelf 3.", None),
+        ("You turn on the desklamp 1.", ("look", "mug", None, "desklamp", None)),
+        ("You put the mug 2 in/on the desk 1.", ("put", "mug", "desk", None, None)),
+        ("You pick up the egg 1 from the fridge 1.", None),
+        ("You heat the egg 1 using the microwave 1.", None),
+        ("You move the egg 1 to the fridge 1.", ("heat", "egg", "fridge", None, "heat")),
+    ]
+    for game in "abcd":
+        achievements = Achievements(game)
+        for text, expected in answers:
+            found = [
+                (kind, *astuple(Expert(f"Your task is to: {task}")._instruction)[:4])
+                for kind, task in achievements.after(text).items()
+            ]
+            assert found == ([expected] if expected else []), text

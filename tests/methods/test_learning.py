@@ -33,6 +33,7 @@ UNREWARDED = {
     "distill",
     "dagger",
     "hindsight",
+    "gcsl",
 }
 # These imitate successes, by the environment's flag or above a threshold, and push nothing down.
 FILTERING = {"star", "rest", "agentevol", "paprika", "m_dpo", "m_kto", "agent_r", "steca", "rest_mcts"}

@@ -53,7 +53,7 @@ def environment(folder, *packages):
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def installed(request, tmp_path_factory):
-    home, package = tmp_path_factory.mktemp(request.param), f"git+{ROOT.as_uri()}"
+    home, package = tmp_path_factory.mktemp(request.param), f"git+file://localhost{ROOT.as_posix()}"
     if request.param == "wheel":
         subprocess.run(
             [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", home, ROOT], check=True

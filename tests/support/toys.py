@@ -21,7 +21,8 @@ class Cue(etude.Env):
         if len(self.actions) == 1:
             return etude.Step(etude.Observation("?", choices=["x", "y"]))
         won = self.actions[0] == self.cue and action != self.cue
-        return etude.Step(etude.Observation("."), self.sign * won, done=True, success=won)
+        achieved = {"cue": self.actions[0]} if action != self.actions[0] else {}
+        return etude.Step(etude.Observation("."), self.sign * won, done=True, success=won, achieved=achieved)
 
     def expert(self):
         return "xy".replace(self.cue, "") if self.actions else self.cue
@@ -56,7 +57,14 @@ class Dice(etude.Env):
         pay = random.Random(f"{self.turn}{action}").random()
         seen = etude.Observation(f"roll {self.rng.randint(1, 6)}", self.choices)
         stats = {"tool_calls": action == "go back"}
-        return etude.Step(seen, {"pay": pay, "cost": -0.1}, self.turn == 3, pay > 0.5, stats=stats)
+        return etude.Step(
+            seen,
+            {"pay": pay, "cost": -0.1},
+            self.turn == 3,
+            pay > 0.5,
+            stats=stats,
+            achieved={"roll": "roll 7"} if pay > 0.5 else {},
+        )
 
     def expert(self):
         return max(self.choices, key=lambda action: random.Random(f"{self.turn + 1}{action}").random())

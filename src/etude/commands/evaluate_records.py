@@ -13,7 +13,7 @@ from etude.data.chats.records import DataSettings
 from etude.engine.settings import HardwareSettings
 from etude.report.progress import Progress
 from etude.report.record_scores import RecordScores, score_records
-from etude.setup.startup import is_local, report_fallback
+from etude.setup.startup import engine_to_evaluate, is_local
 from etude.store.run_folder import run_at
 from etude.training.oom import explaining_memory
 from etude.utils.errors import UsageError
@@ -40,16 +40,9 @@ def run_record_evaluation(
         saved = stack.enter_context(folder.reading(checkpoint)) if folder else None
         if folder:
             folder.check_model(model)
-
-        from etude.engine.engine import Engine
-        from etude.engine.model.checkpoint_io import load_state
-
         is_saved = bool(saved and (saved / f"{REFERENCE}.safetensors").exists())
         roles = [Role(ACTOR), *([Role(REFERENCE, trained=is_saved)] if saved else [])]
-        engine = Engine(model, hardware, roles, job="evaluation")
-        report_fallback(engine, progress)
-        if saved:
-            load_state(saved, engine.weights)
+        engine = engine_to_evaluate(model, hardware, saved, progress, roles)
         for record in records:
             if any(len(engine.prompt(turn)) >= engine.context_limit for turn in record.turns):
                 raise UsageError(

@@ -55,7 +55,9 @@ class Step:
     """The result of an action. `reward` is a number or a mapping of named parts.
 
     `done` is a true ending. `truncated` says that the environment cut the episode at a limit of its own.
-    `stats` are named numbers that are summed over the episode and logged, but not paid.
+    `stats` are named numbers that are summed over the episode and logged, but not paid. `achieved` has, by
+    their kind, the tasks that this step completed, whichever one was set. It serves relabelling in hindsight,
+    and is not stored.
     """
 
     observation: Observation
@@ -65,6 +67,7 @@ class Step:
     _: KW_ONLY
     truncated: bool = False
     stats: Mapping[str, float] = field(default_factory=dict, hash=False)
+    achieved: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.observation, Observation):
@@ -74,6 +77,8 @@ class Step:
         else:
             object.__setattr__(self, "reward", _finite(self.reward, "a reward"))
         object.__setattr__(self, "stats", _named(self.stats, "a stat"))
+        achieved = {kind: clean_text(task, "an achieved task") for kind, task in self.achieved.items()}
+        object.__setattr__(self, "achieved", achieved)
         for flag in ("done", "success", "truncated"):
             object.__setattr__(self, flag, bool(getattr(self, flag)))
 

@@ -1,5 +1,6 @@
 """Settings that unrelated methods share, each with its bounds and its description."""
 
+import re
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -21,6 +22,16 @@ def _within_limit(count: int) -> int:
     if count > MAX_EPISODES:
         raise ValueError(f"it is over the limit of {MAX_EPISODES:,}")
     return count
+
+
+def _has_one_group(pattern: str) -> str:
+    try:
+        groups = re.compile(pattern).groups
+    except re.error as error:
+        raise ValueError(str(error)) from None
+    if groups != 1:
+        raise ValueError("it needs exactly one group in round brackets")
+    return pattern
 
 
 # A number of things that a step really plays or computes. A slip of the hand would fill the memory.
@@ -60,6 +71,11 @@ SpareTurns = Annotated[
 ]
 DivergenceBeta = Annotated[
     Share, Field(description="0 is the forward KL, 1 the reverse KL, and between lies Jensen-Shannon")
+]
+TaskPattern = Annotated[
+    str,
+    Field(description="A regular expression whose group is the task, within the first observation"),
+    AfterValidator(_has_one_group),
 ]
 Rollouts = Annotated[Count, Field(description="Monte Carlo rollouts that estimate each value")]
 

@@ -74,6 +74,15 @@ TOOLS = made_for(
     lambda p: bool(p.opening.tools) or p.env.name in COUNT_TOOL_CALLS or reported("tool_calls", p),
     "Use env=search or env=tools, or report the stat tool_calls.",
 )
+ACHIEVEMENTS = made_for(
+    "steps that say what they achieved",
+    lambda p: (
+        not p.scored
+        or getattr(p.env.target, "_reports_achievements", False)
+        or any(step.achieved for e in p.scored for _, step in e.steps)
+    ),
+    "Give them as Step(achieved=...), or have a model name them with method=hindsight.",
+)
 SPEAKERS = made_for(
     "several speakers",
     lambda p: not p.scored or len({turn.speaker for e in p.scored for turn in e.turns}) > 1,

@@ -81,8 +81,6 @@ def sampler_of(
 
 def from_checkpoint(recipe: Recipe, checkpoint: Path, progress: Progress) -> tuple[Sampler, "Engine"]:
     """The actor, and the scorer too if the evaluation asks for it."""
-    from etude.engine.engine import Engine
-    from etude.engine.model.checkpoint_io import load_state
     from etude.engine.sampling.scheduler import LocalSampler
 
     roles, needed = {role.name: role for role in recipe.roles()}, [role.name for role in recipe.agent_roles()]
@@ -90,10 +88,25 @@ def from_checkpoint(recipe: Recipe, checkpoint: Path, progress: Progress) -> tup
         head = roles[recipe.scorer.role].head
         needed += [recipe.scorer.role, *([head.on] if head and head.on else [])]
     loaded = [roles[name] for name in dict.fromkeys(needed)]
-    engine = Engine(recipe.model, recipe.hardware, loaded, job="evaluation")
-    report_fallback(engine, progress)
-    load_state(checkpoint, engine.weights)
+    engine = engine_to_evaluate(recipe.model, recipe.hardware, checkpoint, progress, loaded)
     return LocalSampler(engine), engine
+
+
+def engine_to_evaluate(
+    model: ModelSettings,
+    hardware: HardwareSettings,
+    checkpoint: Path | None,
+    progress: Progress,
+    roles: Sequence[Role] = (Role(ACTOR),),
+) -> "Engine":
+    from etude.engine.engine import Engine
+    from etude.engine.model.checkpoint_io import load_state
+
+    engine = Engine(model, hardware, roles, job="evaluation")
+    report_fallback(engine, progress)
+    if checkpoint:
+        load_state(checkpoint, engine.weights)
+    return engine
 
 
 def helpers_of(recipe: Recipe, progress: Progress, stack: ExitStack) -> dict[str, Sampler | None]:

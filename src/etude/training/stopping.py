@@ -17,11 +17,13 @@ class Stopping:
     def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
         self._settings, self._folder = recipe.stop, folder
         self._last_stage = recipe.total_steps - recipe.steps
+        self._every, self._step = recipe.eval.every, 0
         self._spent = dict.fromkeys(_SPENT, 0.0)
         for metrics in folder.metrics():
             self.add(metrics)
 
     def add(self, metrics: dict[str, float]) -> None:
+        self._step = int(metrics["step"])
         for budget, names in _SPENT.items():
             self._spent[budget] += sum(metrics.get(name, 0) for name in names) / (
                 60 if budget == "minutes" else 1
@@ -31,7 +33,7 @@ class Stopping:
         for budget, spent in self._spent.items():
             if (limit := getattr(self._settings, budget)) and spent >= limit:
                 return f"it has spent its {limit:,} {budget} (stop.{budget})"
-        if patience := self._settings.patience:
+        if (patience := self._settings.patience) and self._step % self._every == 0:
             scores = [
                 score for step, score in self._folder.validation_scores().items() if step >= self._last_stage
             ]

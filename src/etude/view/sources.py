@@ -125,7 +125,7 @@ class Sources:
                 name = f"{names[path.parent.parent]}/{KEPT}/{path.stem}"
             try:
                 own = source.overview()
-            except (EtudeError, OSError) as error:
+            except Exception as error:  # A damaged record may lack anything.
                 own = {"state": "unreadable", "error": describe(error), "findings": []}
             found.append({**own, "id": key, "name": name, "kind": source.kind, "number": source.number})
         return found

@@ -24,7 +24,7 @@ from etude.engine.settings import HardwareSettings, ModelSettings
 from etude.report.progress import Progress
 from etude.serve.http import listen, serve
 from etude.serve.routes import api
-from etude.setup.startup import is_local, report_fallback
+from etude.setup.startup import engine_to_evaluate, is_local
 from etude.store.outputs import EPISODES
 from etude.store.run_folder import RunFolder, run_at
 from etude.training.oom import explaining_memory
@@ -108,14 +108,9 @@ def _model(
 
     def load(progress: Progress, stack: ExitStack) -> _Loaded:
         with folder.reading(checkpoint) if folder else nullcontext() as saved:
-            from etude.engine.engine import Engine
-            from etude.engine.model.checkpoint_io import load_state
             from etude.engine.sampling.scheduler import LocalSampler
 
-            engine = Engine(model, hardware, job="evaluation")
-            report_fallback(engine, progress)
-            if saved:
-                load_state(saved, engine.weights)
+            engine = engine_to_evaluate(model, hardware, saved, progress)
         return LocalSampler(engine), temperature, engine
 
     return load

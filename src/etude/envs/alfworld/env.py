@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 from etude.core.env import Env, Observation, Step, invalid
 from etude.core.fields import DataPath
 from etude.core.task import Task
+from etude.envs.alfworld.achievements import Achievements
 from etude.envs.alfworld.expert import Expert
 from etude.envs.alfworld.games import GAME_FILE, Engine, Outcome, find_release, list_games, read_game
 from etude.envs.alfworld.official import Official
@@ -47,6 +48,7 @@ class AlfWorld(Env):
     """
 
     _defaults: ClassVar = {"max_turns": 50}
+    _reports_achievements = True
 
     def __init__(
         self,
@@ -75,7 +77,7 @@ class AlfWorld(Env):
         file = self._release / task.data["game"] / GAME_FILE
         self._engine: Engine = Official(read_game(file)) if self._official else simulate(file)
         self._outcome = self._engine.reset()
-        self._expert = Expert(self._outcome.text)
+        self._expert, self._achievements = Expert(self._outcome.text), Achievements(task.data["game"])
         return self._observation(self._outcome)
 
     def step(self, action: str) -> Step:
@@ -83,7 +85,10 @@ class AlfWorld(Env):
         self._outcome = outcome = self._engine.step(action)
         self._expert.observe(outcome.text)
         seen = self._observation(outcome)
-        return Step(seen, float(outcome.won), outcome.won, outcome.won) if admissible else invalid(seen)
+        if not admissible:
+            return invalid(seen)
+        won = outcome.won
+        return Step(seen, float(won), won, won, achieved=self._achievements.after(outcome.text))
 
     def expert(self) -> str | None:
         return self._expert.act(self._outcome.commands)

@@ -62,7 +62,12 @@ class BabyAI(Env):
         seen, reward, terminated, truncated, _ = self._world.step(self._taken)
         self._last = self._observe(seen)
         won = reward > 0
-        return Step(self._last, float(won), terminated, won, truncated=truncated and not terminated)
+        cut = truncated and not terminated
+        return Step(self._last, float(won), terminated, won, truncated=cut, achieved=self._gone_to())
+
+    def _gone_to(self) -> dict[str, str]:
+        faced = self._world.grid.get(*self._world.front_pos)
+        return {"go to": f"go to the {faced.color} {faced.type}"} if faced and faced.type != "wall" else {}
 
     def expert(self) -> str | None:
         """MiniGrid's bot. It keeps a plan, so once asked it must be asked at every turn."""

@@ -1,17 +1,15 @@
-import re
-from dataclasses import replace
 from typing import ClassVar
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from etude.collect.questions import question
-from etude.collect.rerender import steps_of
 from etude.core.episode import Episode, learnable
 from etude.core.fields import Helper
 from etude.methods.context import Context
-from etude.methods.fields import Count, TasksPerStep
+from etude.methods.fields import Count, TaskPattern, TasksPerStep
 from etude.methods.needs import ONE_CALL, Need, states_task
 from etude.methods.parts.asking import choose, write
+from etude.methods.parts.relabelling import relabelled, stated_task
 from etude.methods.parts.supervised import Supervised, Turns, imitate
 
 _NAME = "Write the task that these steps carry out, in the form of the example, and nothing else."
@@ -40,20 +38,8 @@ class Hindsight(Supervised):
     tasks_per_step: TasksPerStep = 32
     minibatches: Count = 8
     helper: Helper = Field(description="A model or an endpoint that names and judges tasks")
-    task_pattern: str = Field(
-        r"(?s)(.+)", description="A regular expression whose group is the task, within the first observation"
-    )
+    task_pattern: TaskPattern = r"(?s)(.+)"
     every: Count = Field(4, description="Steps between two namings")
-
-    @field_validator("task_pattern")
-    @classmethod
-    def _has_one_group(cls, pattern: str) -> str:
-        try:
-            if re.compile(pattern).groups == 1:
-                return pattern
-        except re.error as error:
-            raise ValueError(str(error)) from None
-        raise ValueError("it needs exactly one group in round brackets")
 
     def needs(self, has_data: bool) -> list[Need]:
         return [*super().needs(has_data), ONE_CALL, states_task(self.task_pattern)]
@@ -62,8 +48,10 @@ class Hindsight(Supervised):
         return ctx.rollout(self.tasks_per_step)
 
     def learn(self, ctx: Context, episodes: list[Episode]) -> None:
-        stated = ((e, re.search(self.task_pattern, e.start.text)) for e in learnable(episodes) if e.start)
-        going, end = [(e, found[1]) for e, found in stated if found and found[1] and e.steps], 0
+        going, end = (
+            [(e, old) for e in learnable(episodes) if e.steps and (old := stated_task(e, self.task_pattern))],
+            0,
+        )
         taught: list[Turns] = []
         while going:
             end += self.every
@@ -82,7 +70,7 @@ class Hindsight(Supervised):
                 for own, new, said in zip(going, tasks, verdicts, strict=True)
                 if new and said == "yes"
             ]
-            taught += [_relabelled(ctx, episode, old, new, end) for episode, old, new in kept]
+            taught += [relabelled(ctx, episode, old, new, end) for episode, old, new in kept]
             going = [(episode, old) for episode, old, _ in kept if len(episode.steps) > end]
         ctx.metrics["episodes_kept"] = len(taught)
         imitate(self, ctx, taught)
@@ -95,10 +83,3 @@ def _steps(episode: Episode, task: str, end: int) -> list[str]:
     for action, step in episode.steps[:end]:
         told += [action, step.observation.text.replace(task, _HIDDEN)]
     return told
-
-
-def _relabelled(ctx: Context, episode: Episode, old: str, new: str, end: int) -> Turns:
-    steps = [
-        (replace(seen, text=seen.text.replace(old, new)), turn) for seen, turn in steps_of(episode)[:end]
-    ]
-    return ctx.rerender(episode, steps)
