@@ -58,7 +58,8 @@ OWN = {
     "optima": {"method.min_reward": 0.5},
     "memagent": {"env.document": True},
     "self_examples": {"method.examples": 1},
-    "self_distill": {"method.feedback": False, "steps": 50},
+    # A teacher that followed this tiny model would soon forget how to copy.
+    "self_distill": {"method.feedback": False, "method.teacher_rate": 0.001},
     "agile": {"env.name": Hint, "steps": 60},
     # A tiny model cannot write even the helper's one sentence.
     "plan_and_act": {"agent.pattern": r"Be careful\."},

@@ -84,8 +84,8 @@ class Findings:
                 yield (
                     "tied",
                     f"No learning signal: every group tied. If this lasts, raise {explore}, {size} or "
-                    "env.max_turns, or reward partial progress. With an expert, try method=dagger, and with "
-                    "a model that can do the task, method=distill.",
+                    "env.max_turns, or reward partial progress. Or try a method that needs no success: "
+                    "distill with a teacher, dagger with an expert, or gcsl.",
                 )
             elif not self._had_signal:
                 yield (
