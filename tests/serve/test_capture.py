@@ -167,7 +167,8 @@ def test_a_captured_run_resumes_bit_for_bit():
 
 
 REFUSED = {
-    "forks episodes": "agent_q agent_r dits e2cl ipr marti rest_mcts steca step_model",
+    "forks episodes": "agent_q agent_r dagger dits e2cl eef ipr marti rest_mcts steca step_model",
+    "rewrites an episode's steps": "gcsl hindsight",
     "has no expert": "agentevol agenttuning atlas dmpo eto ire_vla sft star",
     "needs agent=": "agile backtrack epo memagent mpo pag plan_and_act retroformer webcot",
 }
@@ -187,7 +188,8 @@ def test_each_method_trains_a_captured_agent_or_says_why_not(method):
             return
         captured_run("run", cue, **settings)
     (step,) = lines("run/metrics.jsonl")
-    assert step["updates"] + step.get("critic_updates", 0) > 0 and not step["failed"]
+    updates = step["updates"] + step.get("critic_updates", 0)
+    assert (step["episodes_kept"] if method == "self_examples" else updates) > 0 and not step["failed"]
     # Both of the agent's calls are turns of each episode. A method that learns from a file plays none.
     turns = {len(episode.turns) for episode in etude.read_episodes("run", 1)}
     assert turns == (set() if "data" in settings else {2})

@@ -53,6 +53,8 @@ def verify(words, output, earlier, caps):
             assert Path(report).is_file() and Path(run).name in Path(report).read_text("utf-8")
         case ["view" | "serve", *_]:
             assert re.match(r"http://127\.0\.0\.1:\d+", output), output
+        case ["compare", *_, "--metric", metric, "--format", "latex"]:
+            assert output.startswith(r"\begin{tabular}") and f"& {metric} &" in output, output
         case ["compare", *rest]:
             assert "%" in output and ("--plot" not in rest or "<svg" in Path(rest[-1]).read_text("utf-8"))
         case _:

@@ -10,7 +10,7 @@ from pathlib import Path
 from etude.agents.settings import AgentSettings
 from etude.envs.settings import EnvSettings
 from etude.methods import Method
-from etude.methods.needs import FORKS
+from etude.methods.needs import FORKS, ONE_CALL
 from etude.utils.errors import UsageError
 from etude.utils.loading import load
 
@@ -53,3 +53,7 @@ def check_capture(agent: AgentSettings, env: EnvSettings, methods: Sequence[Meth
         raise UsageError(f"agent.function must take (task, base_url, api_key): {error}.") from None
     if forking := next((method for method in methods if FORKS in method.needs(False)), None):
         raise UsageError(f"{forking.name} forks episodes, which a captured agent cannot be. Try method=grpo.")
+    if rewriting := next((method for method in methods if ONE_CALL in method.needs(False)), None):
+        raise UsageError(
+            f"{rewriting.name} rewrites an episode's steps, which a captured agent hides. Try method=grpo."
+        )

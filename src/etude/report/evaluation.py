@@ -60,7 +60,7 @@ class Evaluation:
     split: str = VALIDATION
     by: dict[str, dict[str, Any]] = field(default_factory=dict)
     setup: dict[str, Any]
-    file: str | None = None
+    file: str | None = field(default=None, compare=False)
 
     @classmethod
     def stored(cls, record: Mapping[str, Any]) -> Self:
