@@ -9,11 +9,11 @@ XQuAD is by Artetxe, Ruder and Yogatama, from SQuAD by Rajpurkar and co-authors.
 
 import argparse
 import json
-import subprocess
 from pathlib import Path
 from typing import Any
 
 import etude
+from benchmarks.league.versions import commit
 from etude.config import raw
 from etude.report.evaluation import Evaluation
 from etude.store.run_folder import RunFolder
@@ -27,8 +27,6 @@ CONTROL = {"stages.0.steps": ALL_STEPS, "stages.0.optim": {"schedule": "linear"}
 def row_of(result: Evaluation, steps: list[dict[str, Any]]) -> dict[str, Any]:
     """The costs are those of the training steps that led to the result."""
     result.require_scored()
-    source = Path(etude.__file__).parent
-    commit = subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=source)
     return {
         "split": result.split,
         "questions": result.episodes,
@@ -41,7 +39,7 @@ def row_of(result: Evaluation, steps: list[dict[str, Any]]) -> dict[str, Any]:
         "episodes": sum(step["episodes"] for step in steps),
         "tokens_computed": sum(step["tokens_computed"] for step in steps),
         "seconds": round(sum(step["seconds"] for step in steps)),
-        "commit": commit.decode().strip(),
+        "commit": commit(),
     }
 
 

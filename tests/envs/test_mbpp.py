@@ -102,7 +102,7 @@ def test_the_recipe_evaluates_on_the_test_set():
     ("rows", "cause"),
     [
         ([exercise(n) for n in range(1, 975) if n != 300], "lacks 1 tasks, such as task_id 300"),
-        ([{"task_id": 2, "prompt": "Add.", "code": "", "test_list": []}], "line 1 .*text: Field required"),
+        ([{"task_id": 2, "prompt": "Add.", "code": "", "test_list": []}], "line 1.* has no text"),
         ([{**exercise(1), "test_list": ["assert True"]}], "test_list: List should have at least 3"),
         ([exercise(1), {**exercise(2), "task_id": 1}], "line 2: .* also has the task_id 1"),
     ],

@@ -90,7 +90,7 @@ def test_files_as_windows_saves_them_read_alike(encoding):
     [
         (PRODUCTS, None, rf"(?s)no {PRODUCTS} in .*setup\.sh"),
         (INSTRUCTIONS, None, rf"(?s)no {INSTRUCTIONS} in .*setup\.sh"),
-        (PRODUCTS, json.dumps([HAT | {"name": 3}]), "record 1: name is not as WebShop has it"),
+        (PRODUCTS, json.dumps([HAT | {"name": 3}]), "record 1 has a bad name"),
         (PRODUCTS, json.dumps([HAT | {"pricing": "12 euros"}]), "the pricing is '12 euros'"),
         (INSTRUCTIONS, "{", "is not JSON"),
         (INSTRUCTIONS, "[]", "must be a JSON object"),

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt
 
 from etude.core.env import Env, Observation, Step
 from etude.core.fields import DataPath
@@ -12,6 +12,7 @@ from etude.core.thoughts import without_thought
 from etude.data.tasks.split_names import TEST, TRAIN, VALIDATION
 from etude.data.tasks.task_files import read_task_file
 from etude.envs.code.sandbox import Sandbox
+from etude.envs.records import checked
 from etude.envs.rewards.unit_tests import program_in, tests_of
 from etude.envs.runtime.resources import shared
 from etude.utils.errors import UsageError
@@ -65,7 +66,7 @@ class Mbpp(Env):
         }
 
     def reset(self, task: Task) -> Observation:
-        self._problem = _problem(f"Task {task.id}", dict(task.data))
+        self._problem = checked(Problem, dict(task.data), f"MBPP's task {task.id}")
         self._tests = tests_of(task)[:TESTS]
         examples = [
             {"role": role, "content": write(self._problems[n])}
@@ -99,18 +100,9 @@ def _read(file: str) -> dict[int, Problem]:
     """A part of the benchmark is refused, since its figure would pass for the whole's."""
     problems: dict[int, Problem] = {}
     for place, record in read_task_file(Path(file)):
-        problem = _problem(place, record)
+        problem = checked(Problem, record, f"{place}, as a task of MBPP's mbpp.jsonl,")
         if problems.setdefault(problem.task_id, problem) != problem:
             raise UsageError(f"{place}: an earlier, different task also has the task_id {problem.task_id}.")
     if missing := sorted(set(EXAMPLES).union(*SPLITS.values()) - problems.keys()):
         raise UsageError(f"{file} lacks {len(missing)} tasks, such as task_id {missing[0]}. {_WANTED}")
     return problems
-
-
-def _problem(place: str, record: object) -> Problem:
-    try:
-        return Problem.model_validate(record)
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = ": ".join([*map(str, first["loc"]), first["msg"]])
-        raise UsageError(f"{place} is not a task of MBPP's mbpp.jsonl ({cause}).") from None

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from etude.core.constraint import Tool, clean_tools
 from etude.data.files.records import read_text
+from etude.envs.records import checked
 from etude.envs.retail.store import Store
 from etude.utils.errors import UsageError
 
@@ -73,16 +74,10 @@ def _tasks(file: Path, split: str) -> list[dict[str, Any]]:
         listed = _assigned(module.body).get(name)
         if not isinstance(listed, ast.List):
             raise ValueError(f"there is no list {name}")
-        return [{"id": f"{split}-{n}", **_task(node)} for n, node in enumerate(listed.elts)]
-
-
-def _task(node: ast.expr) -> dict[str, Any]:
-    try:
-        return _Task.model_validate(_data(node)).model_dump()
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"])) or "form"
-        raise ValueError(f"the task on line {node.lineno} has a bad {field}: {first['msg']}") from None
+        tasks = [
+            checked(_Task, _data(node), f"{file}: the task on line {node.lineno}") for node in listed.elts
+        ]
+    return [{"id": f"{split}-{n}", **task.model_dump()} for n, task in enumerate(tasks)]
 
 
 def _data(node: ast.expr) -> Any:

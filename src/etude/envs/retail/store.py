@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from etude.data.files.records import read_records, read_text
+from etude.envs.records import checked
 from etude.envs.retail.rows import Order, Product, User
 from etude.utils.errors import UsageError
 
@@ -81,12 +82,5 @@ def _table(file: Path, shape: type[BaseModel]) -> dict[str, Row]:
     if len(records) != 1 or not isinstance(table := records[0][1], dict):
         raise UsageError(f"{file} must be one JSON object, keyed by id.")
     for key, row in table.items():
-        try:
-            shape.model_validate(row)
-        except ValidationError as error:
-            first = error.errors()[0]
-            column = ".".join(map(str, first["loc"])) or "form"
-            reason = first["msg"].removeprefix("Value error, ")
-            problem = f"no {column}" if first["type"] == "missing" else f"a bad {column}: {reason}"
-            raise UsageError(f"{file}: the record {key} has {problem}.") from None
+        checked(shape, row, f"{file}: the record {key}")
     return table

@@ -7,11 +7,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from etude.data.files.records import Row, read_records, read_text
+from etude.envs.records import checked
 from etude.utils.errors import UsageError
 
 PRODUCTS, DOCUMENTS = "items_shuffle_1000.json", "documents_1000.jsonl.xz"
@@ -23,8 +24,6 @@ FETCH = f"""Set env.data to a folder that has {PRODUCTS} and {INSTRUCTIONS}.
 They are in data/ after `./setup.sh -d small` in https://github.com/princeton-nlp/WebShop. Or, with no setup:
   git clone https://github.com/ZihanWang314/webshop-minimal
 and set env.data=webshop-minimal/webshop_minimal/data/small"""
-
-M = TypeVar("M", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -93,12 +92,12 @@ def read_products(folder: Path) -> list[Product]:
     annotations, rng = _annotations(folder / INSTRUCTIONS), random.Random(SEED)
     products: dict[str, Product] = {}
     for place, row in rows:
-        record = _checked(_Scraped, row, place)
+        record = checked(_Scraped, row, place)
         if record.asin == "nan" or len(record.asin) > 10 or record.asin in products:
             continue
         if record.asin not in annotations:
             raise UsageError(f"{place}: {INSTRUCTIONS} has no entry for the product {record.asin}.")
-        annotation = _checked(_Annotation, annotations[record.asin], f"{INSTRUCTIONS}, {record.asin}")
+        annotation = checked(_Annotation, annotations[record.asin], f"{INSTRUCTIONS}, {record.asin}")
         products[record.asin] = _product(record, _prices(record.pricing, place), annotation, rng)
     return list(products.values())
 
@@ -153,12 +152,3 @@ def _annotations(file: Path) -> dict[str, Any]:
     if not isinstance(annotations, dict):
         raise UsageError(f"{file} must be a JSON object with an entry for each product.")
     return annotations
-
-
-def _checked(model: type[M], value: object, place: str) -> M:
-    try:
-        return model.model_validate(value)
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = first["loc"][0] if first["loc"] else "the record"
-        raise UsageError(f"{place}: {field} is not as WebShop has it. {first['msg']}.") from None
