@@ -68,12 +68,12 @@ class Archer(CriticSettings, TemporalDifference):
     gamma: Gamma = 0.8
     bootstrap: Bootstrap = False
     critic_norm: bool = True
-    actor_steps: Count = 6
+    actor_steps: Count = 12
     actor_batch: Count = 48
     actor_samples: Count = Field(4, description="New replies to each turn in an update of the actor")
     resampled: NonNegativeInt = Field(128, description="Old turns that get a new action in each step, for V")
     choice_entropy: ChoiceEntropy = 0.15
-    critic_warmup: NonNegativeInt = Field(4, description="The first steps train only the critic")
+    critic_warmup: NonNegativeInt = Field(2, description="The first steps train only the critic")
     token_baseline: bool = Field(False, description="Subtract a learned baseline at each token")
     entropy: Entropy = 0.0
     first_token_penalty: NonNegativeFloat = Field(
