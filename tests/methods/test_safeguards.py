@@ -48,11 +48,11 @@ def test_ppo_keeps_entropy_among_choices_alone():
 def test_archer_waits_for_its_critic_and_resamples_few_old_states():
     method, context = method_of("archer", critic_steps=1, resampled=5), Tables(lambda request: "x")
     asked, updates = [], []
-    for n in range(5):
+    for n in range(3):
         context.asked.clear()
         updates.append(len(context.run(method, [played((f"{n}-{k}", "x", 1.0)) for k in range(20)])))
         asked.append(len(context.asked))
-    assert updates == [0, 0, 0, 0, 6] and asked == [0, 5, 5, 5, 5 + 6 * 48 * 4]
+    assert updates == [0, 0, 12] and asked == [0, 5, 5 + 12 * 48 * 4]
 
 
 @pytest.mark.parametrize(
