@@ -80,7 +80,7 @@ CLAIMS = (
         "smollm2",
     ),
     Claim(
-        "ArCHer needs about 100 times fewer episodes than earlier methods",
+        "ArCHer needs fewer episodes than earlier methods",
         "`archer` less `ppo`, after a quarter of the budget",
         "archer",
         "ppo",
