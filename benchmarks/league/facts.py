@@ -19,8 +19,8 @@ def ask(rng: random.Random) -> str:
 class Facts(Search):
     """Look up the colour of a person's toy. A question that a method proposes has no known answer."""
 
-    def __init__(self, constrain: bool = True) -> None:
-        super().__init__(passages=1, max_searches=SEARCHES, think=False, constrain=constrain)
+    def __init__(self, constrain: bool = True, max_searches: int = SEARCHES) -> None:
+        super().__init__(passages=1, max_searches=max_searches, think=False, constrain=constrain)
 
     def reset(self, task: Task) -> Observation:
         rng = random.Random(task.seed)
@@ -34,3 +34,7 @@ class Facts(Search):
             "supporting_facts": [[asked, 0]],
         }
         return super().reset(replace(task, data=Fields(data)))
+
+    def _observe(self, text: str) -> Observation:
+        """The state key, which no agent sees, has the answer for a critic with privileged information."""
+        return replace(super()._observe(text), state=f"{self._answers[0]}. {text}")

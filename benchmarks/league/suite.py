@@ -4,7 +4,7 @@ import hashlib
 import json
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,24 @@ MAX_GROUP = 4
 _LEAGUE_KEYS = ("episodes", "marks", "tested")
 
 
+@dataclass(frozen=True)
+class Control:
+    """What stands for a method `without` its mechanism: another `entry`, or with None the model's start.
+
+    `settings` turn the mechanism off in the method itself, and then `entry` is made from them.
+    """
+
+    without: str
+    entry: str | None
+    settings: RawSettings
+
+
 @dataclass(frozen=True, kw_only=True)
 class Contest:
     """Entries share `recipe`, the model that `start` describes, and a budget of `episodes`.
 
     Without `per_step`, each method's step has its default size. Success is also measured after so many
-    episodes as `marks` has. `probe` has the settings of a second evaluation.
+    episodes as `marks` has. `probe` has the settings of a second evaluation. `controls` are by entry.
     """
 
     name: str
@@ -36,6 +48,7 @@ class Contest:
     per_step: int | None = None
     marks: Sequence[int] = ()
     probe: RawSettings | None = None
+    controls: dict[str, Control] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
@@ -53,6 +66,11 @@ class Entry:
     @property
     def method(self) -> str:
         return self.label.partition(",")[0]
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it is a method with its mechanism turned off, and so has no rank."""
+        return any(each.settings and each.entry == self.label for each in self.contest.controls.values())
 
     @property
     def settings(self) -> RawSettings:
@@ -119,12 +137,27 @@ def digest(value: object) -> str:
 
 
 def read_suite(file: Path = FOLDER / "suite.toml") -> dict[str, Contest]:
-    """A contest that is `like` another takes the keys and recipe sections that it lacks from that one."""
+    """A contest that is `like` another takes the recipe sections and other keys that it lacks from it."""
     tables: dict[str, dict[str, Any]] = {}
     for name, table in tomllib.loads(file.read_text()).items():
         model = tables.get(table.pop("like", None), {})
         tables[name] = {**model, **table, "recipe": model.get("recipe", {}) | table.get("recipe", {})}
-    return {name: Contest(name=name, **table) for name, table in tables.items()}
+        tables[name]["controls"] = table.get("controls", {})
+    return {name: _contest(name, **table) for name, table in tables.items()}
+
+
+def _contest(
+    name: str, entries: dict[str, RawSettings], controls: dict[str, RawSettings], **others: Any
+) -> Contest:
+    found, every = {}, dict(entries)
+    for label, table in controls.items():
+        settings = dict(table)
+        without, entry = settings.pop("without"), settings.pop("entry", None)
+        if settings:
+            entry = f"{label}, without {without}"
+            every[entry] = merge(entries[label], settings)
+        found[label] = Control(without, entry, settings)
+    return Contest(name=name, entries=every, controls=found, **others)
 
 
 def entries_of(contest: Contest) -> list[Entry]:
