@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import etude
+from benchmarks.league.records import Row
 from benchmarks.league.versions import commit
 from etude.report.evaluation import Evaluation
+from etude.report.metrics import succeeded
+from etude.report.stats import paired_difference
 from etude.store.run_folder import RunFolder
-
-Row = dict[str, Any]
 
 
 class Results:
@@ -39,12 +40,22 @@ class Results:
     def train_and_test(
         self, recipe: str, run: Path, name: Row, checkpoints: Mapping[str, int | None], settings: Row
     ) -> None:
-        """A checkpoint is a step, or None for the last. A run resumes, and no test is played twice."""
-        missing = {
-            key: step for key, step in checkpoints.items() if not self.has({**name, "checkpoint": key})
-        }
-        if missing:
-            etude.train(recipe, out=str(run), **settings)
-        for key, step in missing.items():
-            result = etude.evaluate(run, checkpoint=step)
-            self.add({**name, "checkpoint": key}, result, RunFolder(run).metrics()[:step])
+        """A checkpoint is a step, or None for the last. A run resumes, and is tested once.
+
+        Each row but the first has its `gain` on the checkpoint before, with the bounds of a 95% interval.
+        """
+        if self.has({**name, "checkpoint": list(checkpoints)[-1]}):
+            return
+        etude.train(recipe, out=str(run), **settings)
+        tests = [etude.evaluate(run, checkpoint=step) for step in checkpoints.values()]
+        gains = [{}, *({"gain": _gain(before, after)} for before, after in pairwise(tests))]
+        for (key, step), result, gain in zip(checkpoints.items(), tests, gains, strict=True):
+            self.add({**name, "checkpoint": key, **gain}, result, RunFolder(run).metrics()[:step])
+
+
+def _gain(before: Evaluation, after: Evaluation) -> list[float]:
+    earlier, later = (
+        [float(succeeded(episode)) for episode in etude.read_episodes(result.file)]
+        for result in (before, after)
+    )
+    return [round(each, 4) for each in paired_difference([later], [earlier])]

@@ -2,17 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 
 from benchmarks.league.records import Row
-from benchmarks.league.standings import END, Estimate, Moment, Standing, difference, in_points
+from benchmarks.league.standings import END, Estimate, League, Moment, Standing, difference, in_points
 
 HELD, NOT_HELD, NOISE = "held", "not held", "within noise"
 # Student's t at 97.5%, for three seeds.
 _T = 4.303
-League = Mapping[str, Mapping[str, Standing]]
 
 
 def verdict(estimate: Estimate) -> str:

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from benchmarks.league import files, tutor
 from benchmarks.league.meter import MeteredRunner
+from benchmarks.league.records import Row
 from benchmarks.league.rules import RULES
 from benchmarks.league.suite import FOLDER, TUNING_SEED, Entry, digest
 from benchmarks.league.warm_start import TRAINED, starting_model, trained_teacher
@@ -27,7 +27,6 @@ from etude.training.trainer import Trainer
 
 HARDWARE = {"device": "cpu", "threads": 1, "cache_gb": 1}
 _GREEDY = {"eval.temperature": 0}
-Row = dict[str, Any]
 _starts: dict[str, Row] = {}
 
 

@@ -8,16 +8,15 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.league.claims import League
 from benchmarks.league.records import Row
-from benchmarks.league.standings import START, Standing
+from benchmarks.league.standings import START, League, Standing, ranked
 
 # A contest with more entries gets a ranking. A smaller one gets curves, if each entry has marks.
 _MAX_CURVES = 12
 
 
 def draw(league: League, folder: Path) -> None:
-    played = [[each for each in contest.values() if each.runs] for contest in league.values()]
+    played = [[each for each in ranked(contest.values()) if each.runs] for contest in league.values()]
     folder.mkdir(exist_ok=True)
     for standings in filter(None, played):
         contest = standings[0].entry.contest
@@ -29,18 +28,17 @@ def draw(league: League, folder: Path) -> None:
 
 
 def _ranking(standings: Sequence[Standing]) -> Figure:
-    ranked = sorted(standings, key=lambda each: -statistics.fmean(each.successes()))
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     axis = figure.subplots()
-    for place, standing in enumerate(ranked):
+    for place, standing in enumerate(standings):
         taught = standing.mean("teacher") or standing.mean("questions")
         axis.plot([place] * len(standing.runs), standing.successes(), ".-", color="C1" if taught else "C0")
-    starts = [statistics.fmean(standing.successes(START)) for standing in ranked]
+    starts = [statistics.fmean(standing.successes(START)) for standing in standings]
     axis.plot(starts, "_", color="grey", label="start")
     axis.plot([], "C0.-", label="from its own episodes")
     axis.plot([], "C1.-", label="with a teacher or helper")
-    axis.set_xticks(range(len(ranked)), [each.entry.label for each in ranked], rotation=90, fontsize=8)
-    axis.set(ylabel="Held-out success of each seed", ylim=(0, 1.02), xlim=(-1, len(ranked)))
+    axis.set_xticks(range(len(standings)), [each.entry.label for each in standings], rotation=90, fontsize=8)
+    axis.set(ylabel="Held-out success of each seed", ylim=(0, 1.02), xlim=(-1, len(standings)))
     axis.yaxis.set_major_formatter(PercentFormatter(1))
     axis.legend(frameon=False, loc="lower left", fontsize=8)
     return figure

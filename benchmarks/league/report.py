@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.league.claims import CLAIMS, League
-from benchmarks.league.standings import START, Standing, in_points, standings_of
+from benchmarks.league.claims import CLAIMS
+from benchmarks.league.controls import comparisons
+from benchmarks.league.standings import START, League, Standing, in_points, ranked, standings_of
 from benchmarks.league.suite import SEEDS, Contest
 from etude.utils.errors import UsageError
 
@@ -40,7 +41,8 @@ def with_tables(text: str, league: League) -> str:
         raise UsageError(f"The page has no place for {missing[0]}. Add <!-- table {missing[0]} --> to it.")
 
     def filled(match: re.Match[str]) -> str:
-        table = _claims(league) if match[2] == "claims" else _contest(league[match[2]].values())
+        across = {"claims": _claims, "controls": _controls}.get(match[2])
+        table = across(league) if across else _contest(league[match[2]].values())
         return f"{match[1]}\n{table}\n\n{match[3]}"
 
     return _BLOCK.sub(filled, text)
@@ -54,16 +56,32 @@ def _claims(league: League) -> str:
     return _table(("The paper says", "Here", "Contest", "Measure", "In points (95%)"), rows)
 
 
+def _controls(league: League) -> str:
+    rows = []
+    for each in sorted(comparisons(league), key=lambda each: each.ours.entry.label):
+        entry, control = each.ours.entry, each.control
+        other = "Itself" if control.settings else _name(control.entry) if control.entry else "The start"
+        figures = ["not run", "", ""]
+        if each.complete:
+            _, low, high = each.difference
+            stress = "" if low <= 0 <= high else "**"
+            figures = [f"{share:.0%}" for share in each.successes]
+            figures.append(f"{stress}{in_points(each.difference)}{stress}")
+        name = _name(entry.label) + " ‡" * (each.ours.changed or each.theirs.changed)
+        rows.append((name, f"`{entry.contest.name}`", control.without, other, *figures))
+    return _table(("Method", "Contest", "Without", "Control", "End", "Control's", "Difference (95%)"), rows)
+
+
 def _contest(standings: Collection[Standing]) -> str:
-    ranked = sorted(standings, key=lambda each: -statistics.fmean(each.successes() or [-1]))
-    contest, first = ranked[0].entry.contest, next(iter(standings))
+    first = next(iter(standings))
+    contest = first.entry.contest
     caption = f"{contest.episodes:,} episodes" + (
         f", {contest.per_step} a step." if contest.per_step else "."
     )
     cpu = _timed_on(standings)
     if first.runs:
         caption += f" At temperature 0 the start succeeds in {first.mean('greedy'):.0%}. Timed on: {cpu}."
-    return f"{caption}\n\n{_table(_HEAD, [_cells(standing, cpu) for standing in ranked])}"
+    return f"{caption}\n\n{_table(_HEAD, [_cells(standing, cpu) for standing in ranked(standings)])}"
 
 
 def _timed_on(standings: Collection[Standing]) -> str:
@@ -74,8 +92,7 @@ def _timed_on(standings: Collection[Standing]) -> str:
 
 
 def _cells(standing: Standing, cpu: str) -> list[str]:
-    method, comma, remark = standing.entry.label.partition(",")
-    name = f"`{method}`{comma}{remark}" + " ‡" * standing.changed
+    name = _name(standing.entry.label) + " ‡" * standing.changed
     if standing.errors:
         name += f" ({len(standing.errors)} of {len(SEEDS)} failed: {standing.errors[0].partition(':')[0]})"
     elif not standing.complete:
@@ -93,6 +110,11 @@ def _cells(standing: Standing, cpu: str) -> list[str]:
         f"{standing.mean('tokens') / 1000:,.0f}k",
         f"{statistics.fmean(seconds):.0f}" if seconds else "",
     ]
+
+
+def _name(label: str) -> str:
+    method, comma, remark = label.partition(",")
+    return f"`{method}`{comma}{remark}"
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,7 +1,7 @@
 """What the runs of an entry add up to."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -50,6 +50,10 @@ class Standing:
         return bool(self.runs) and self.gain[1] > 0
 
 
+# By contest and entry.
+League = Mapping[str, Mapping[str, Standing]]
+
+
 def standings_of(contest: Contest, results: Path) -> dict[str, Standing]:
     found = {}
     for entry in entries_of(contest):
@@ -57,6 +61,12 @@ def standings_of(contest: Contest, results: Path) -> dict[str, Standing]:
         errors = [row["error"] for row in rows if "error" in row]
         found[entry.label] = Standing(entry, [row for row in rows if "error" not in row], errors)
     return found
+
+
+def ranked(standings: Iterable[Standing]) -> list[Standing]:
+    """The best first, without the controls."""
+    rivals = [each for each in standings if not each.entry.is_control]
+    return sorted(rivals, key=lambda each: -statistics.fmean(each.successes() or [-1]))
 
 
 def difference(ours: Standing, theirs: Standing, at: Moment, against: Moment) -> Estimate:

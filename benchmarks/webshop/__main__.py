@@ -8,7 +8,8 @@ The same command resumes. WebShop is by Yao and co-authors.
 import argparse
 from pathlib import Path
 
-from benchmarks.stages import Results, Row
+from benchmarks.league.records import Row
+from benchmarks.stages import Results
 from etude.config import raw
 from etude.envs.webshop.env import SPLITS
 from etude.report.evaluation import Evaluation

@@ -1,6 +1,6 @@
-"""Scripted policies on the validation goals of both splits, and what the score loses without spaCy.
+"""Scripted policies on the held-out goals of both splits, and what the score loses without spaCy.
 
-    python -m benchmarks.webshop.baselines FOLDER
+    python -m benchmarks.webshop.baselines FOLDER [--goals test]
 
 The random policy searches for the instruction, and then clicks any button. The named product is bought
 directly, with the options that its goal names, which the score does not always accept.
@@ -49,16 +49,21 @@ def report(name: str, scores: list[float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", help="the folder of the catalogue")
+    parser.add_argument("--goals", choices=("validation", "test"), default="validation")
     given = parser.parse_args()
 
     random.seed(0)
     shop, tagged, words = Shop(find_folder(given.data)), load_nouns("en_core_web_sm"), load_nouns("none")
     for split in SPLITS:
         env = WebShop(given.data, split)
-        records = env.list_tasks()["validation"]
+        listed = env.list_tasks()
+        records = listed[given.goals]
         for name, policy in {"expert": by_expert, "random": at_random}.items():
             report(f"By {split}, {name}", [play(env, record, policy) for record in records])
         goals = [shop.goals[record["goal"]] for record in records]
+        trained = {shop.goals[record["goal"]].product.listing.asin for record in listed["train"]}
+        shared = sum(goal.product.listing.asin in trained for goal in goals)
+        print(f"By {split}, {shared} of {len(goals)} goals share a product with training")
         report(f"By {split}, named product", [score(g, g.product, g.options.values(), tagged) for g in goals])
         pairs = [
             [score(goal, product, goal.options.values(), nouns) for nouns in (tagged, words)]

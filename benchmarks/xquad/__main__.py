@@ -11,7 +11,8 @@ import argparse
 from pathlib import Path
 
 import etude
-from benchmarks.stages import Results, Row
+from benchmarks.league.records import Row
+from benchmarks.stages import Results
 from etude.config import raw
 from etude.report.evaluation import Evaluation
 
