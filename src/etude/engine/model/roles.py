@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from etude.core.policy import ACTOR
 from etude.core.update import Role
+from etude.engine.model.adapter_switch import AdapterSwitch
 from etude.engine.model.hub import cached_if_offline, cached_snapshot
 from etude.engine.model.layers import decoder_layers
 from etude.engine.model.lora_targets import lora_config
@@ -48,7 +49,7 @@ def build_roles(
         torch.default_generator.manual_seed(seed)
         if settings.train == "full":
             return Copies(model, settings, roles, to_shard)
-        return Adapters(model, settings, roles)
+        return Adapters(model, settings, roles, to_shard)
 
 
 def load_weights(weights: Weights, saved: Mapping[str, torch.Tensor]) -> None:
@@ -98,7 +99,9 @@ def _aliased(model: PreTrainedModel) -> PreTrainedModel:
 
 
 class Adapters:
-    def __init__(self, model: PreTrainedModel, settings: ModelSettings, roles: Sequence[Role]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, settings: ModelSettings, roles: Sequence[Role], to_shard: bool = False
+    ) -> None:
         self._model = model
         self._base_name = settings.name
         snapshot = cached_snapshot(settings.name, settings.revision)
@@ -127,6 +130,7 @@ class Adapters:
         self._adapted = [*self.trained.values(), *map(self._weights_of, teachers)]
         self._peft.set_adapter(ACTOR)
         self._peft.eval()
+        self._switch = AdapterSwitch(self._peft, to_shard)
 
     def _weights_of(self, role: str) -> Weights:
         self._peft.set_adapter(role)
@@ -139,15 +143,9 @@ class Adapters:
     def use(self, role: str) -> Iterator[PreTrainedModel]:
         if role == ACTOR:
             yield self._model
-        elif role in self._bare:
-            with self.bare():
-                yield self._model
         else:
-            self._peft.set_adapter(role)
-            try:
+            with self.bare() if role in self._bare else self._switch.to(role):
                 yield self._model
-            finally:
-                self._peft.set_adapter(ACTOR)
 
     def models(self) -> list[PreTrainedModel]:
         return [self._model]
@@ -161,7 +159,7 @@ class Adapters:
         return self._peft.merge_and_unload(adapter_names=[ACTOR])
 
     def bare(self) -> AbstractContextManager[None]:
-        return self._peft.disable_adapter()
+        return self._switch.off()
 
     def has_adapter(self, role: str) -> bool:
         return role not in self._bare
