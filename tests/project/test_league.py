@@ -7,9 +7,10 @@ import pytest
 
 from benchmarks.league import claims, records, report, versions
 from benchmarks.league.__main__ import main
+from benchmarks.league.controls import comparisons
 from benchmarks.league.match import _goes_on, recipe_of
 from benchmarks.league.rules import RULES
-from benchmarks.league.standings import Standing, standings_of
+from benchmarks.league.standings import Standing, ranked, standings_of
 from benchmarks.league.suite import SEEDS, Entry, entries_of, read_suite
 from etude.collect.request import RolloutRequest
 from etude.collect.runner import Runner
@@ -53,6 +54,35 @@ def test_every_method_has_results_of_its_present_settings_on_every_seed(league):
     assert {each.entry.method for each in standings} == set(METHODS)
 
 
+def test_every_method_stands_beside_a_control_on_a_task_where_its_mechanism_acts(league):
+    compared = [each for each in comparisons(league) if each.ours.entry.contest.name != MAIN]
+    assert {each.ours.entry.method for each in compared} == set(METHODS)
+    assert [each.ours.entry.label for each in compared if not each.complete or each.idle] == []
+
+
+def test_a_control_differs_from_its_entry_by_its_own_settings_and_has_no_rank(tmp_path):
+    controls = """
+[facts.controls]
+grpo = { without = "a clip that never acts", method.clip_high = 9 }
+eto = { without = "training" }
+"""
+    (suite := tmp_path / "suite.toml").write_text(SMALL.partition('"grpo, broken"')[0] + controls)
+    (page := tmp_path / "page.md").write_text(
+        "<!-- table facts -->\n<!-- end --><!-- table controls -->\n<!-- end -->"
+    )
+    grpo, _, control = entries_of(contest := read_suite(suite)["facts"])
+    assert control.settings == {**grpo.settings, "method": {**grpo.settings["method"], "clip_high": 9}}
+
+    words = ["--suite", str(suite), "--results", str(tmp_path / "results"), "--work", str(tmp_path / "work")]
+    assert main([*words, "run"]) == main([*words, "report", "--page", str(page)]) == 0
+    clip, training = comparisons({"facts": standings_of(contest, tmp_path / "results")})
+    assert clip.idle and clip.difference[0] == 0 and training.difference == training.ours.gain
+    ranking, _, compared = page.read_text(encoding="utf-8").partition("<!-- table controls -->")
+    assert (
+        "never acts" not in ranking and "| `grpo` | `facts` | a clip that never acts | Itself |" in compared
+    )
+
+
 def test_the_page_has_the_tables_that_the_results_give(league):
     text = PAGE.read_text(encoding="utf-8")
     assert report.with_tables(text, league) == text, "Run: python -m benchmarks.league report"
@@ -70,7 +100,7 @@ def test_the_page_explains_every_entry_without_a_gain(league):
     stuck = {
         (name, e.entry.method)
         for name, each in league.items()
-        for e in each.values()
+        for e in ranked(each.values())
         if e.runs and not e.improved
     }
     assert explained == stuck
