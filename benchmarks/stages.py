@@ -38,16 +38,23 @@ class Results:
             print(json.dumps({**row, "commit": self._commit}), file=file)
 
     def train_and_test(
-        self, recipe: str, run: Path, name: Row, checkpoints: Mapping[str, int | None], settings: Row
+        self,
+        recipe: str,
+        run: Path,
+        name: Row,
+        checkpoints: Mapping[str, int | None],
+        settings: Row,
+        split: str | None = None,
     ) -> None:
-        """A checkpoint is a step, or None for the last. A run resumes, and is tested once.
+        """A checkpoint is a step, or None for the last. A run resumes, and is tested once under each `name`.
 
         Each row but the first has its `gain` on the checkpoint before, with the bounds of a 95% interval.
         """
         if self.has({**name, "checkpoint": list(checkpoints)[-1]}):
             return
         etude.train(recipe, out=str(run), **settings)
-        tests = [etude.evaluate(run, checkpoint=step) for step in checkpoints.values()]
+        tested: Row = {"eval.split": split} if split else {}
+        tests = [etude.evaluate(run, checkpoint=step, **tested) for step in checkpoints.values()]
         gains = [{}, *({"gain": _gain(before, after)} for before, after in pairwise(tests))]
         for (key, step), result, gain in zip(checkpoints.items(), tests, gains, strict=True):
             self.add({**name, "checkpoint": key, **gain}, result, RunFolder(run).metrics()[:step])
