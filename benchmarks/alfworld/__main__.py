@@ -2,8 +2,8 @@
 
     python -m benchmarks.alfworld FOLDER --recipe alfworld_full --seeds 0 1
 
-The same command resumes. Beside the results it writes each test's games, which `replay` scores on the official
-engine. ALFWorld is by Shridhar and co-authors.
+The same command resumes. Beside the results it writes each test's games, which `replay` scores on the
+official engine. ALFWorld is by Shridhar and co-authors.
 """
 
 import argparse

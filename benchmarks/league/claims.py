@@ -121,6 +121,6 @@ CLAIMS = (
         "Searches in a held-out episode of `otc` and `search_r1`",
         "otc",
         "search_r1",
-        "search",
+        "search_longer",
     ),
 )

@@ -3,6 +3,7 @@
 import random
 
 from benchmarks.league.rules import Rules
+from etude.agents.correcting import ACCEPTED, PREDICTING, REFUSED
 from etude.agents.planning import PLANNER, STRATEGIST
 from etude.agents.recovering import GO_ON, HELPS
 from etude.agents.settings import REFLECTOR
@@ -23,6 +24,8 @@ def reply(rules: Rules, skill: float, turn: Turn, rng: random.Random) -> str:
         return rng.choice(list(ADVICE))
     if seen.endswith(THINKING):
         return THOUGHT
+    if seen.endswith(PREDICTING):
+        return rng.choice([ACCEPTED, REFUSED])
     if GO_ON in choices or HELPS in choices:
         return choices[rng.random() < 0.2]
     if CORRECT in choices:

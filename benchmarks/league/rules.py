@@ -87,6 +87,13 @@ class Facts(Rules):
         return name, fact and fact[1]
 
 
+class Tags(Facts):
+    """Its novice also forgets the tags, which makes a reply invalid."""
+
+    def slip(self, seen: str, choices: Sequence[str], rng: random.Random) -> str:
+        return self._known(seen)[0] if rng.random() < 0.5 else super().slip(seen, choices, rng)
+
+
 class Split(Rules):
     """The first speaker has a short way and a long way to say what matters."""
 
@@ -133,4 +140,6 @@ class Room(Rules):
         return f"<think></think><answer>{dump(dict(zip(names, places, strict=True)))}</answer>"
 
 
-RULES = {rules.__name__: rules() for rules in Rules.__subclasses__()}
+RULES = {
+    rules.__name__: rules() for rules in (BabyAI, Coin, Sokoban, Facts, Tags, Split, Haystack, Advice, Room)
+}

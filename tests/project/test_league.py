@@ -153,7 +153,9 @@ def test_a_run_stops_nearest_to_its_budget_or_after_its_offline_steps(spent, goe
     assert _goes_on(spent, 100, 4) == goes_on
 
 
-@pytest.mark.parametrize("name", ["babyai", "sokoban", "search", "split", "haystack", "advice", "room"])
+@pytest.mark.parametrize(
+    "name", ["babyai", "sokoban", "search", "repair", "split", "haystack", "advice", "room"]
+)
 def test_the_rules_solve_their_task_from_the_prompts_alone(name):
     entry, rng = entries_of(SUITE[name])[0], random.Random(0)
     recipe = recipe_of(entry, 0)

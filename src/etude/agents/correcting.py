@@ -9,11 +9,12 @@ from etude.core.policy import Message, Reply
 
 ACCEPTED = "Accepted."
 REFUSED = "Refused:"
+PREDICTING = f"Will that be accepted? Say {ACCEPTED} or {REFUSED} and why."
 FEEDBACK_WORDS = 12
 
 
 def feedback_prompt(messages: Sequence[Message], action: Reply) -> tuple[Message, ...]:
-    return _after(messages, action, f"Will that be accepted? Say {ACCEPTED} or {REFUSED} and why.")
+    return _after(messages, action, PREDICTING)
 
 
 def repair_prompt(messages: Sequence[Message], action: Reply, feedback: str) -> tuple[Message, ...]:
