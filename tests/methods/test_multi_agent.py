@@ -16,9 +16,10 @@ from stepping import Pages, stepping, texts
 from tables import ONE_PASS, Tables, flat, pairs, played, raw, turn
 from toys import Cue, Echo
 
-from etude.core.env import Observation, Step
+from etude.core.env import Env, Observation, Step
 from etude.core.policy import ACTOR, TRIAL_ACTOR
 from etude.credit.teamwork import against_earlier, joined, judged, optima_reward, with_influence
+from etude.methods.multi_agent.marti import Score, _tried
 from etude.methods.multi_agent.retroformer import reflection_ratings
 from etude.methods.parts.dialogues import pick_node
 from etude.methods.parts.search import trees_of
@@ -33,8 +34,9 @@ def dialogue(reward, *messages, group=0):
 )
 def test_marti_shapes_by_earlier_raw_scores(scores, shaped):
     played = with_turns(episode([0] * len(scores)), heard=range(3))
-    assert method_of("marti").rewards(played, scores) == shaped
-    assert method_of("marti").rewards(with_turns(played, heard=[0] * 3), scores) == scores
+    tried = [Score(score) for score in scores]
+    assert method_of("marti").rewards(played, tried) == shaped
+    assert method_of("marti").rewards(with_turns(played, heard=[0] * 3), tried) == scores
     assert (
         against_earlier(1, [1, 0], 0.5, "quality") == 1.25
         and against_earlier(0, [1, 0], 0.5, "quality") == -0.25
@@ -51,6 +53,30 @@ def test_marti_pays_an_agent_more_for_being_right_after_another_was_wrong():
 
     assert seconds() == pytest.approx([1.1547, -0.5774, -0.5774], abs=1e-3)
     assert seconds(alpha=0) == [0, 0, 0]
+
+
+class Lookup(Env):
+    """`look` earns nothing and goes on. `guess` ends the task, and is right only after a look."""
+
+    def reset(self, task):
+        self.looked = False
+        return Observation("Go.", ("look", "guess"))
+
+    def step(self, action):
+        won, self.looked = action == "guess" and self.looked, action == "look"
+        return Step(Observation("Seen.", ("look", "guess")), float(won), action == "guess", won)
+
+
+@pytest.mark.parametrize(("max_turns", "second_look"), [(3, 1), (2, 0)])
+def test_marti_gives_later_rewards_only_to_answers_that_would_let_the_task_go_on(max_turns, second_look):
+    settings = {"env.name": Lookup, "env.max_turns": max_turns, "agent.rounds": 1}
+    with stepping("marti", **settings) as trainer:
+        method, ctx, paid = method_of("marti", alpha=0), trainer.begin(), set()
+        won = [e for e in ctx.rollout(3, 24) if e.success and len(e.steps) == 2]
+        for own, scores in zip(won, _tried(ctx, won), strict=True):
+            for said, reward in zip(own.turns, method.rewards(own, scores), strict=True):
+                paid.add((said.at_step, said.reply.text, reward))
+    assert paid == {(0, "look", 1), (0, "guess", 0), (1, "guess", 1), (1, "look", second_look)}
 
 
 def test_marti_scores_answers_that_were_never_the_action_and_trains_each_agent_on_its_own():

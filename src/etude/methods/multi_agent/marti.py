@@ -1,7 +1,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat
 
@@ -22,6 +22,13 @@ from etude.methods.parts.policy_gradient import (
 )
 
 
+class Score(NamedTuple):
+    """What an answer earns at once, and whether that is all."""
+
+    reward: float
+    final: bool = True
+
+
 class Marti(ClipSettings, PolicyGradient):
     """MARTI: scores every agent's answer, shapes it by the answers before it, and trains each on its own.
 
@@ -31,8 +38,8 @@ class Marti(ClipSettings, PolicyGradient):
     `margin` pays `r + alpha * (r - q)`, and `quality` pays `r + alpha * (q * r - (1 - q) * (1 - r))`.
     Advantages are z-scores among turns of the same speaker, step and round.
 
-    Departures: a turn also earns the rewards of later steps, so that tasks may have several. There is one
-    trainer.
+    Departures: so that tasks may have several steps, an answer that would not end the task also earns the
+    episode's later rewards, or its last one if it ended there. There is one trainer.
     """
 
     requirements: ClassVar[tuple[Need, ...]] = (SPEAKERS,)
@@ -62,29 +69,35 @@ class Marti(ClipSettings, PolicyGradient):
         )
         return [_against_peers(group, [next(rewards) for _ in group]) for group in groups]
 
-    def rewards(self, episode: Episode, scores: Sequence[float]) -> list[float]:
-        """Each turn's shaped score, and what the episode earned after that step."""
+    def rewards(self, episode: Episode, scores: Sequence[Score]) -> list[float]:
+        """Each turn's shaped score, and what may follow from it."""
         found = []
-        for turn, score in zip(episode.turns, scores, strict=True):
-            step = [(n, scores[n]) for n, other in enumerate(episode.turns) if other.at_step == turn.at_step]
+        for turn, (score, final) in zip(episode.turns, scores, strict=True):
+            step = [(n, scores[n].reward) for n, t in enumerate(episode.turns) if t.at_step == turn.at_step]
             shaped = against_earlier(score, [s for n, s in step if n < turn.heard], self.alpha, self.shaping)
-            later = 0.0 if self.vote else sum(t.reward for t in episode.turns if t.at_step > turn.at_step)
-            found.append(shaped + self.beta * step[-1][1] + later)
+            found.append(shaped + self.beta * step[-1][1] + (0.0 if final else _later(episode, turn)))
         return found
 
 
-def _votes(episodes: Sequence[Episode]) -> list[list[float]]:
+def _later(episode: Episode, turn: Turn) -> float:
+    """Where the others ended the task, the answer that would have gone on is taken to do as well."""
+    last = turn.at_step == len(episode.steps) - 1 and episode.steps[-1][1].done
+    return sum(t.reward for t in episode.turns if t.at_step >= turn.at_step + (not last))
+
+
+def _votes(episodes: Sequence[Episode]) -> list[list[Score]]:
     """Whether each answer is the commonest that its group gave in that state."""
     said = defaultdict(list)
     for episode in episodes:
         for turn in episode.turns:
             said[episode.group, turn.state].append(turn.reply.written)
     return [
-        [float(t.reply.written == statistics.mode(said[e.group, t.state])) for t in e.turns] for e in episodes
+        [Score(float(t.reply.written == statistics.mode(said[e.group, t.state]))) for t in e.turns]
+        for e in episodes
     ]
 
 
-def _tried(ctx: Context, episodes: Sequence[Episode]) -> list[list[float] | None]:
+def _tried(ctx: Context, episodes: Sequence[Episode]) -> list[list[Score] | None]:
     """What the environment pays for each answer, had it been the action. None where a try met a fault."""
 
     def key_of(episode: Episode, turn: Turn) -> tuple[int, tuple[str, ...]]:
@@ -94,8 +107,9 @@ def _tried(ctx: Context, episodes: Sequence[Episode]) -> list[list[float] | None
     wanted = {key_of(episode, turn): episode for episode in episodes for turn in episode.turns}
     tried = ctx.play_scripted([acted_out(episode, actions) for (_, actions), episode in wanted.items()])
     paid = {
-        (group, actions): sum(
-            weighted(step, ctx.reward_weights) for _, step in episode.steps[len(actions) - 1 :]
+        (group, actions): Score(
+            sum(weighted(step, ctx.reward_weights) for _, step in episode.steps[len(actions) - 1 :]),
+            episode.ending != "agent_stopped",
         )
         for (group, actions), episode in zip(wanted, tried, strict=True)
         if not episode.failed
