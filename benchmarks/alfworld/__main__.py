@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import etude
 from benchmarks.alfworld.record import write_games
 from benchmarks.league.records import Row
 from benchmarks.stages import Results
@@ -21,7 +22,9 @@ TESTS = ("valid_seen", "valid_unseen")
 
 
 def figures(prefix: Path, result: Evaluation) -> Row:
-    write_games(result, games := Path(f"{prefix}-{result.split}-step-{result.step}.jsonl"))
+    assert result.file, "The episodes were not kept."
+    games = Path(f"{prefix}-{result.split}-step-{result.step}.jsonl")
+    write_games(etude.read_episodes(result.file), games)
     return {
         "games": result.episodes,
         "won": round(result.success * result.episodes),

@@ -5,20 +5,23 @@ python -m benchmarks.alfworld.record RUN --checkpoint 30 --split valid_unseen --
 
 import argparse
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
-import etude
-from etude.commands.evaluate import run_evaluation
 from etude.config.raw import from_arguments
-from etude.report.evaluation import Evaluation
+from etude.config.resolve import resolve
+from etude.core.episode import Episode
+from etude.report.evaluation import evaluate_policy
+from etude.report.progress import Progress
+from etude.setup.startup import from_checkpoint, started
+from etude.store.run_folder import RunFolder, step_of
 
 
-def write_games(result: Evaluation, out: Path) -> None:
+def write_games(episodes: Iterable[Episode], out: Path) -> None:
     """In the form that `replay` reads."""
-    assert result.file, "The episodes were not kept."
     rows = [
         {"game": e.task.data["game"], "won": e.success, "actions": [action for action, _ in e.steps]}
-        for e in etude.read_episodes(result.file)
+        for e in episodes
     ]
     out.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -32,9 +35,17 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     given = parser.parse_args()
 
-    settings = from_arguments([f"eval.split={given.split}", *given.settings])
-    result, _ = run_evaluation(given.run, given.checkpoint, settings)
-    write_games(result, given.out)
+    folder = RunFolder(given.run)
+    with Progress() as progress, folder.reading(given.checkpoint) as saved:
+        layer = folder.runnable_settings(progress.warn)
+        layer["eval"].pop("episodes", None)
+        recipe = resolve(layer, from_arguments([f"eval.split={given.split}", *given.settings]))
+        tasks = recipe.tasks()
+        with started(recipe, tasks, progress) as runner:
+            sampler, _ = from_checkpoint(recipe, saved, progress)
+            result, episodes = evaluate_policy(recipe, tasks, runner, sampler, step_of(saved))
+        progress.evaluation(result)
+    write_games(episodes, given.out)
 
 
 if __name__ == "__main__":
