@@ -48,7 +48,8 @@ def main(words: Sequence[str] | None = None) -> None:
     for seed in given.seeds:
         run = given.folder / f"{recipe}-{seed}"
         results = Results(given.out, partial(figures, given.out.with_name(run.name)))
-        settings = {"seed": seed, "hardware.threads": given.threads}
+        # Each stage is tested below, so the evaluations in training are cut short.
+        settings = {"seed": seed, "hardware.threads": given.threads, "eval.episodes": 2}
         for split in TESTS:
             name = {"recipe": recipe, "seed": seed, "split": split}
             results.train_and_test(given.recipe, run, name, checkpoints, settings, split)
