@@ -57,7 +57,8 @@ class Results:
         tests = [etude.evaluate(run, checkpoint=step, **tested) for step in checkpoints.values()]
         gains = [{}, *({"gain": _gain(before, after)} for before, after in pairwise(tests))]
         for (key, step), result, gain in zip(checkpoints.items(), tests, gains, strict=True):
-            self.add({**name, "checkpoint": key, **gain}, result, RunFolder(run).metrics()[:step])
+            if not self.has({**name, "checkpoint": key}):
+                self.add({**name, "checkpoint": key, **gain}, result, RunFolder(run).metrics()[:step])
 
 
 def _gain(before: Evaluation, after: Evaluation) -> list[float]:

@@ -11,20 +11,16 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import etude
-from benchmarks.alfworld.record import write_games
+from benchmarks.alfworld.record import TESTS, write_games
 from benchmarks.league.records import Row
 from benchmarks.stages import Results
 from etude.config import raw
 from etude.report.evaluation import Evaluation
 
-TESTS = ("valid_seen", "valid_unseen")
-
 
 def figures(prefix: Path, result: Evaluation) -> Row:
-    assert result.file, "The episodes were not kept."
     games = Path(f"{prefix}-{result.split}-step-{result.step}.jsonl")
-    write_games(etude.read_episodes(result.file), games)
+    write_games(result, games)
     return {
         "games": result.episodes,
         "won": round(result.success * result.episodes),

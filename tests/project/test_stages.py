@@ -7,8 +7,9 @@ import pytest
 import tiny
 from helpers import small_run
 
-from benchmarks.alfworld.__main__ import TESTS
 from benchmarks.alfworld.__main__ import main as alfworld
+from benchmarks.alfworld.record import TESTS
+from benchmarks.alfworld.record import main as record
 from benchmarks.stages import Results
 
 
@@ -17,8 +18,9 @@ def test_each_stage_is_tested_once_and_set_against_the_one_before(tmp_path):
     del settings["out"]
     (recipe := tmp_path / "recipe.toml").touch()
     results = Results(file := tmp_path / "results.jsonl", lambda result: {"success": result.success})
-    for _ in range(2):
-        results.train_and_test(str(recipe), run, {"seed": 0}, {"first": 1, "last": None}, settings)
+    # The first call leaves what a kill between the two rows would.
+    for checkpoints in ({"first": 1}, {"first": 1, "last": None}, {"first": 1, "last": None}):
+        results.train_and_test(str(recipe), run, {"seed": 0}, checkpoints, settings)
     first, last = map(json.loads, file.read_text().splitlines())
     mean, low, high = last["gain"]
     assert "gain" not in first and last["episodes"] == 2 * first["episodes"]
@@ -43,3 +45,7 @@ steps = 1
     for row in rows:
         game = json.loads(Path(row["actions"]).read_text())
         assert game["game"].startswith(f"{row['split']}/") and len(game["actions"]) == 2
+
+    record(["runs/short-0", "env.max_turns=3", "--checkpoint", "1", "--out", "games.jsonl"])
+    game = json.loads(Path("games.jsonl").read_text())
+    assert game["game"].startswith("valid_unseen/") and len(game["actions"]) == 3
