@@ -1,6 +1,7 @@
 """The manual builds as a site, and its reference and its map of the packages are whole."""
 
 import ast
+import json
 import re
 import runpy
 import shutil
@@ -149,6 +150,17 @@ def test_the_readmes_figures_are_those_of_the_pages_that_give_their_method():
     assert ratios and ratios == re.findall(r"turns? \| ([\d.]+) \|", readme)
     first, second = map(float, re.findall(r"\*\*\d+: ([\d.]+)%\*\*", PAGES["results"]))
     assert f"wins {first:.0f}% and {second:.0f}% of ALFWorld" in readme
+
+
+def test_the_figures_of_alfworld_full_are_those_of_its_recorded_games():
+    claimed = re.search(r"`alfworld_full` wins (\d+)% of them, and (\d+)% of the seen", PAGES["README"])
+    for split, headline in zip(("unseen", "seen"), claimed.groups(), strict=True):
+        files = sorted(ROOT.glob(f"benchmarks/alfworld/results/alfworld_full-*-valid_{split}-step-64.jsonl"))
+        wins = [[json.loads(line)["won"] for line in file.read_text().splitlines()] for file in files]
+        shares = [100 * sum(games) / len(games) for games in wins]
+        cell = re.search(rf" {len(wins[0])} {split} games \| (.*?) \|", PAGES["results"])[1]
+        assert re.findall(r"([\d.]+)%", cell) == [f"{share:.1f}" for share in shares]
+        assert {round(share) for share in shares} == {int(headline)}
 
 
 def test_the_manual_is_short():
