@@ -77,8 +77,9 @@ def play_match(entry: Entry, seed: int, work: Path, on_step: Callable[[Row], Non
         row |= {"end": test(), "greedy_end": test(_GREEDY)["success"]}
         row |= {"probe": test(entry.probe)} if entry.probe else {}
     costs = {"questions": helper.questions, "steps": steps, "tokens": tokens, "seconds": round(seconds, 1)}
-    cpu = trainer.engine.hardware.describe()["name"]
-    return {**row, **runner.played, "faults": runner.faults, **costs, "cpu": cpu}
+    hardware = trainer.engine.hardware.describe()
+    machine = {"cpu": hardware["name"], "precision": hardware["precision"]}
+    return {**row, **runner.played, "faults": runner.faults, **costs, **machine}
 
 
 def _goes_on(spent: list[int], budget: int, offline_steps: int) -> bool:
