@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from benchmarks.league.records import Row
-from benchmarks.league.standings import START, League, Standing, ranked
+from benchmarks.league.standings import START, League, Standing, ranked, timed_on
 
 # A contest with more entries gets a ranking. A smaller one gets curves, if each entry has marks.
 _MAX_CURVES = 12
@@ -68,21 +69,27 @@ def _race(standings: Sequence[Standing]) -> Figure:
     """Each entry's mean and range over seeds, against episodes and against time."""
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     axes = figure.subplots(1, 2, sharey=True)
-    for axis, key, label in zip(axes, ("episodes", "seconds"), ("Episodes", "CPU seconds"), strict=True):
-        for standing in standings:
-            moments = list(zip(*map(_points, standing.runs), strict=False))
-            spent = [statistics.fmean(point[key] for point in seeds) for seeds in moments]
-            successes = [[point["success"] for point in seeds] for seeds in moments]
-            (line,) = axis.plot(
-                spent, list(map(statistics.fmean, successes)), ".-", label=standing.entry.label
-            )
-            bounds = list(map(min, successes)), list(map(max, successes))
-            axis.fill_between(spent, *bounds, color=line.get_color(), alpha=0.15, lw=0)
-        axis.set_xlabel(label)
+    machine = timed_on(standings)
+    for place, standing in enumerate(standings):
+        style = {"color": f"C{place}", "label": standing.entry.label}
+        _band(axes[0], standing.runs, "episodes", **style)
+        _band(axes[1], standing.runs_on(machine), "seconds", **style)
+    axes[0].set_xlabel("Episodes")
+    axes[1].set_xlabel("CPU seconds")
     axes[0].set_ylabel("Held-out success")
     axes[0].yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=8)
     return figure
+
+
+def _band(axis: Axes, runs: Sequence[Row], cost: str, color: str, label: str) -> None:
+    moments = list(zip(*map(_points, runs), strict=False))
+    spent = [statistics.fmean(point[cost] for point in seeds) for seeds in moments]
+    successes = [[point["success"] for point in seeds] for seeds in moments]
+    axis.plot(spent, list(map(statistics.fmean, successes)), ".-", color=color, label=label)
+    axis.fill_between(
+        spent, list(map(min, successes)), list(map(max, successes)), color=color, alpha=0.15, lw=0
+    )
 
 
 def _points(run: Row) -> list[Row]:

@@ -2,13 +2,12 @@
 
 import re
 import statistics
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.league.claims import CLAIMS
 from benchmarks.league.controls import comparisons
-from benchmarks.league.standings import START, League, Standing, in_points, ranked, standings_of
+from benchmarks.league.standings import START, League, Standing, in_points, ranked, standings_of, timed_on
 from benchmarks.league.suite import SEEDS, Contest
 from etude.utils.errors import UsageError
 
@@ -78,20 +77,14 @@ def _contest(standings: Collection[Standing]) -> str:
     caption = f"{contest.episodes:,} episodes" + (
         f", {contest.per_step} a step." if contest.per_step else "."
     )
-    cpu = _timed_on(standings)
+    ranking = ranked(standings)
+    machine = timed_on(ranking)
     if first.runs:
-        caption += f" At temperature 0 the start succeeds in {first.mean('greedy'):.0%}. Timed on: {cpu}."
-    return f"{caption}\n\n{_table(_HEAD, [_cells(standing, cpu) for standing in ranked(standings)])}"
+        caption += f" At temperature 0 the start succeeds in {first.mean('greedy'):.0%}. Timed on: {machine}."
+    return f"{caption}\n\n{_table(_HEAD, [_cells(standing, machine) for standing in ranking])}"
 
 
-def _timed_on(standings: Collection[Standing]) -> str:
-    """Times of different CPUs cannot be compared, so a table has those of the one that ran most entries."""
-    entries = Counter(cpu for each in standings for cpu in {run["cpu"] for run in each.runs})
-    runs = Counter(run["cpu"] for each in standings for run in each.runs)
-    return max(runs, key=lambda cpu: (entries[cpu], runs[cpu]), default="")
-
-
-def _cells(standing: Standing, cpu: str) -> list[str]:
+def _cells(standing: Standing, machine: str) -> list[str]:
     name = _name(standing.entry.label) + " ‡" * standing.changed
     if standing.errors:
         name += f" ({len(standing.errors)} of {len(SEEDS)} failed: {standing.errors[0].partition(':')[0]})"
@@ -99,7 +92,7 @@ def _cells(standing: Standing, cpu: str) -> list[str]:
         name += f" ({len(standing.runs)} of {len(SEEDS)} run)"
     if not standing.runs:
         return [name, *[""] * (len(_HEAD) - 1)]
-    ends, seconds = standing.successes(), [run["seconds"] for run in standing.runs if run["cpu"] == cpu]
+    ends, seconds = standing.successes(), [run["seconds"] for run in standing.runs_on(machine)]
     return [
         name,
         f"{statistics.fmean(standing.successes(START)):.0%}",

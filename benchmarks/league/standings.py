@@ -1,7 +1,8 @@
 """What the runs of an entry add up to."""
 
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -38,6 +39,9 @@ class Standing:
     def successes(self, moment: Moment = END) -> list[float]:
         return [moment(run)["success"] for run in self.runs]
 
+    def runs_on(self, machine: str) -> list[Row]:
+        return [run for run in self.runs if _machine(run) == machine]
+
     def mean(self, key: str) -> float:
         return statistics.fmean(run[key] for run in self.runs)
 
@@ -67,6 +71,17 @@ def ranked(standings: Iterable[Standing]) -> list[Standing]:
     """The best first, without the controls."""
     rivals = [each for each in standings if not each.entry.is_control]
     return sorted(rivals, key=lambda each: -statistics.fmean(each.successes() or [-1]))
+
+
+def timed_on(standings: Collection[Standing]) -> str:
+    """The CPU and precision that ran most entries. Times on another cannot be compared with its times."""
+    entries = Counter(machine for each in standings for machine in set(map(_machine, each.runs)))
+    runs = Counter(_machine(run) for each in standings for run in each.runs)
+    return max(runs, key=lambda machine: (entries[machine], runs[machine]), default="")
+
+
+def _machine(run: Row) -> str:
+    return f"{run['cpu']} in {run['precision']}"
 
 
 def difference(ours: Standing, theirs: Standing, at: Moment, against: Moment) -> Estimate:

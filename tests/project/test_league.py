@@ -1,11 +1,12 @@
 import json
 import random
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from benchmarks.league import claims, records, report, versions
+from benchmarks.league import claims, plots, records, report, versions
 from benchmarks.league.__main__ import main
 from benchmarks.league.controls import comparisons
 from benchmarks.league.match import _goes_on, recipe_of
@@ -198,6 +199,20 @@ def test_a_claim_holds_only_beyond_the_noise_of_tasks_and_seeds(ours, verdict):
 def test_calls_that_are_saved_by_failing_do_not_count(wins, verdict):
     contest = {"a": standing(wins, (1.0, 1.1, 1.0)), "b": standing((90, 91, 92), (2.0, 2.0, 2.1))}
     assert claims.FewerCalls("", "", "a", "b", "one").judge({"one": contest})[0] == verdict
+
+
+def test_times_in_another_precision_stay_out_of_the_table_and_the_plot(league):
+    timed = {"cpu": "One CPU", "precision": "bf16", "seconds": 10, "curve": []}
+    apart = {**timed, "precision": "fp32", "seconds": 1000}
+    mixed = league[MAIN]["gigpo"]
+    runs = [{**run, **change} for run, change in zip(mixed.runs, (timed, apart, timed), strict=True)]
+    mixed = replace(mixed, runs=runs)
+
+    text = report.with_tables(f"<!-- table {MAIN} -->\n<!-- end -->", {MAIN: {"gigpo": mixed}})
+    assert "Timed on: One CPU in bf16." in text and "k | 10 |" in text
+    by_episodes, by_time = (axis.lines[0] for axis in plots._race([mixed]).axes)
+    assert by_episodes.get_ydata()[-1] == pytest.approx(sum(mixed.successes()) / 3)
+    assert list(by_time.get_xdata()) == [0, 10]
 
 
 def test_a_methods_version_covers_what_it_calls_and_not_its_prose():
