@@ -80,9 +80,12 @@ class Marti(ClipSettings, PolicyGradient):
 
 
 def _later(episode: Episode, turn: Turn) -> float:
-    """Where the others ended the task, the answer that would have gone on is taken to do as well."""
-    last = turn.at_step == len(episode.steps) - 1 and episode.steps[-1][1].done
-    return sum(t.reward for t in episode.turns if t.at_step >= turn.at_step + (not last))
+    """The rewards that follow an answer which does not end the task."""
+    others_ended_it = turn.at_step == len(episode.steps) - 1 and episode.steps[-1][1].done
+    if others_ended_it:
+        # No later step was played, so the answer that would have gone on is taken to do as well as theirs.
+        return sum(t.reward for t in episode.turns if t.at_step >= turn.at_step)
+    return sum(t.reward for t in episode.turns if t.at_step > turn.at_step)
 
 
 def _votes(episodes: Sequence[Episode]) -> list[list[Score]]:
