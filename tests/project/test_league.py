@@ -49,14 +49,13 @@ def league():
 
 
 def test_every_method_has_results_of_its_present_settings_on_every_seed(league):
-    """In the tiny contests. The page says of each entry of the main one how many of its runs are done."""
-    standings = [each for name, contest in league.items() if name != MAIN for each in contest.values()]
+    standings = [each for contest in league.values() for each in contest.values()]
     assert [each.entry.label for each in standings if len(each.runs) + len(each.errors) != len(SEEDS)] == []
     assert {each.entry.method for each in standings} == set(METHODS)
 
 
 def test_every_method_stands_beside_a_control_on_a_task_where_its_mechanism_acts(league):
-    compared = [each for each in comparisons(league) if each.ours.entry.contest.name != MAIN]
+    compared = list(comparisons(league))
     assert {each.ours.entry.method for each in compared} == set(METHODS)
     assert [each.ours.entry.label for each in compared if not each.complete or each.idle] == []
 
@@ -87,7 +86,7 @@ eto = { without = "training" }
 def test_the_page_has_the_tables_that_the_results_give(league):
     text = PAGE.read_text(encoding="utf-8")
     assert report.with_tables(text, league) == text, "Run: python -m benchmarks.league report"
-    assert "not run" not in [claim.judge(league)[0] for claim in claims.CLAIMS if claim.contest != MAIN]
+    assert "not run" not in [claim.judge(league)[0] for claim in claims.CLAIMS]
 
 
 def test_the_page_explains_every_entry_without_a_gain(league):
